@@ -1,0 +1,49 @@
+"""Every error that ckptmgr raises on purpose."""
+
+from collections.abc import Collection
+
+
+class CheckpointError(Exception):
+    """The base of all ckptmgr errors."""
+
+
+class OptionError(CheckpointError, ValueError):
+    """An argument or option is not valid."""
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    """The location was reached, and what was asked for is not there."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The location could not be reached, read or written."""
+
+
+class DamagedError(CheckpointError):
+    """A file is missing from a checkpoint, or is not what was written."""
+
+
+class FormatError(CheckpointError):
+    """A file is intact, in a format that this version does not read."""
+
+
+class MismatchError(CheckpointError):
+    """A checkpoint does not fit the model, or the run's settings have changed."""
+
+
+class UnstorableError(CheckpointError, TypeError):
+    """A value cannot be saved without pickle."""
+
+
+class InUseError(CheckpointError):
+    """The directory belongs to another writer, or holds a run that was not restored."""
+
+
+class RankError(CheckpointError):
+    """Another rank has died or does not answer."""
+
+
+def listed(names: Collection[object], limit: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    shown = ", ".join(str(name) for name, _ in zip(names, range(limit), strict=False))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

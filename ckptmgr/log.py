@@ -1,0 +1,28 @@
+"""The `ckptmgr` logger, which writes to standard error until the program configures logging itself."""
+
+import logging
+import sys
+
+from ckptmgr.redact import redact_text
+
+
+def printable(text: object) -> str:
+    """Escape control characters, so that text from a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def _scrub(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(redact_text(record.getMessage())), None
+    return True
+
+
+class _Fallback(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if log.handlers == [self] and not logging.getLogger().handlers:
+            logging.StreamHandler(sys.stderr).emit(logging.makeLogRecord({"msg": f"ckptmgr: {record.msg}"}))
+
+
+log = logging.getLogger("ckptmgr")
+log.setLevel(log.level or logging.INFO)
+log.addFilter(_scrub)
+log.addHandler(_Fallback())

@@ -1,0 +1,34 @@
+"""The few storage operations that ckptmgr needs, on a local directory or any fsspec URL."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ckptmgr.storage.local import LocalStore
+from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, aligned_buffer, padded, reporting
+
+__all__ = [
+    "ALIGNMENT",
+    "Bytes",
+    "LocalStore",
+    "Location",
+    "StorageOptions",
+    "Store",
+    "aligned_buffer",
+    "open_store",
+    "padded",
+    "reporting",
+]
+
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+
+def open_store(location: Location, storage_options: StorageOptions = None) -> Store:
+    """The directory at a path or URL. It need not exist yet."""
+    url = os.fspath(location)
+    if "://" not in url or url.startswith(("file://", "local://")):
+        return LocalStore(os.path.abspath(os.path.expanduser(url.split("://", 1)[-1])))
+    from ckptmgr.storage.remote import RemoteStore  # fsspec is slow to import, and local commands should be instant
+
+    return RemoteStore.connect(url, storage_options or {})
