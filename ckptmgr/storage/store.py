@@ -105,4 +105,6 @@ def reporting(action: str, advice: str = "") -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise StorageError(redact_text(f"Cannot {action}: {type(error).__name__}: {error}. {advice}").strip()) from error
+        raise StorageError(
+            redact_text(f"Cannot {action}: {type(error).__name__}: {error}. {advice}").strip()
+        ) from error

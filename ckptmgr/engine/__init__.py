@@ -1,0 +1,1 @@
+"""From a tree of state to shards and back, on one rank or many."""

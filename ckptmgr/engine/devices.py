@@ -1,0 +1,55 @@
+"""Copies from a CUDA device to the host buffer."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ckptmgr.engine.tensors import as_tensor, copy_all
+from ckptmgr.log import log
+
+_HEADROOM = 1 << 30
+_FOR_EVERY_DEVICE = 1
+
+
+class Pinned:
+    """Page-locks a buffer for as long as this lives. Unlike torch's pinned allocator, it does not round the size up."""
+
+    def __init__(self, buffer: memoryview) -> None:
+        runtime, address = torch.cuda.cudart(), as_tensor(buffer).data_ptr()
+        if int(runtime.cudaHostRegister(address, len(buffer), _FOR_EVERY_DEVICE)):
+            log.warning("Could not pin %d MB of host memory, so saves will copy more slowly.", len(buffer) >> 20)
+        else:
+            weakref.finalize(self, lambda _: runtime.cudaHostUnregister(address), buffer).atexit = False
+
+
+class SideStream:
+    """Copies what the compute stream has produced so far, without holding that stream up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device)
+
+    def follow_compute(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        with torch.cuda.stream(self._stream):
+            copy_all(targets, sources, non_blocking=True)
+        self._stream.synchronize()
+
+    def clone_if_room(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        """Copies on the device, if they fit twice over in memory that training has never asked for."""
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        given_back = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)
+        if torch.cuda.mem_get_info(self.device)[0] - given_back < 2 * size + _HEADROOM:
+            return None
+        # Allocated under this stream, the copies take no block that the training's allocator has cached.
+        with torch.cuda.stream(self._stream), torch.no_grad():
+            try:
+                clones = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+            except torch.OutOfMemoryError:
+                return None
+        self._stream.synchronize()
+        return clones

@@ -1,0 +1,119 @@
+"""Who writes which box to which shard: a pure function of what each rank holds."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ckptmgr.engine.boxes import Box
+from ckptmgr.run.index import DTYPES, Part, Shard, StoredBox, TensorRecord
+
+SHARD_BYTES = 32 << 20
+_SHARD_PIECES = 20_000
+_PIECES_PER_REPLICA = 32  # replicas then differ by at most a sixteenth of their share
+
+
+class Holding(NamedTuple):
+    """One rank's share of one tensor."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    box: Box
+    identity: Hashable
+    """Equal on the ranks that hold the same tensor: a DTensor's mesh, or a plain tensor's hash."""
+
+
+class Piece(NamedTuple):
+    name: str
+    dtype: str
+    box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * DTYPES[self.dtype].size
+
+
+class RankPlan(NamedTuple):
+    shards: dict[str, list[Piece]]
+    replicas: dict[int, list[str]]
+    """For each numbered set of ranks that this one is in, the tensors that they were found to hold alike."""
+
+
+def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int) -> tuple[bytes, list[RankPlan]]:
+    """The part's index, and each rank's plan."""
+    holders: dict[tuple[str, str, tuple[int, ...], Hashable], dict[Box, list[int]]] = {}
+    first_holder: dict[str, int] = {}
+    for rank, held in enumerate(holdings):
+        for name, dtype, shape, box, identity in held:
+            holders.setdefault((name, dtype, shape, identity), {}).setdefault(box, []).append(rank)
+            first_holder.setdefault(name, rank)
+
+    variants: dict[str, int] = defaultdict(int)
+    for name, *_ in holders:
+        variants[name] += 1
+    records = []
+    shared: dict[tuple[int, ...], list[tuple[TensorRecord, Box]]] = defaultdict(list)
+    for (name, dtype, shape, _), boxes in holders.items():
+        ranks = tuple(sorted(rank for group in boxes.values() for rank in group)) if variants[name] > 1 else None
+        records.append(record := TensorRecord(name, dtype, shape, ranks, []))
+        for box, group in boxes.items():
+            shared[tuple(group)].append((record, box))
+
+    plans = [RankPlan({}, {}) for _ in holdings]
+    assigned: list[list[tuple[TensorRecord, Box]]] = [[] for _ in holdings]
+    for number, (group_ranks, items) in enumerate(shared.items()):
+        _divide(items, [assigned[rank] for rank in group_ranks], shard_bytes)
+        if len(group_ranks) > 1:
+            names = [record.name for record, _ in items]
+            for rank in group_ranks:
+                plans[rank].replicas[number] = names
+
+    shards: list[Shard] = []
+    for rank, items in enumerate(assigned):
+        _pack(items, f"{part}-{rank:05d}", shard_bytes, shards, plans[rank].shards)
+    return msgspec.json.encode(Part(part, shards, records, sorted(set(first_holder.values())))), plans
+
+
+def _divide(
+    items: list[tuple[TensorRecord, Box]], replicas: list[list[tuple[TensorRecord, Box]]], shard_bytes: int
+) -> None:
+    """Share out the boxes that several ranks hold, in equal bytes, cut to fit a shard."""
+    total = sum(box.volume * DTYPES[record.dtype].size for record, box in items)
+    count, done = len(replicas), 0
+    limit = shard_bytes if count == 1 else min(shard_bytes, max(total // count // _PIECES_PER_REPLICA, 256))
+    for record, box in items:
+        width, volume = DTYPES[record.dtype].size, box.volume
+        if not volume:
+            continue
+        inside_one_share = done * count // total == (done + volume * width - 1) * count // total
+        for piece in box.cut(max(1, (shard_bytes if inside_one_share else limit) // width)):
+            nbytes = piece.volume * width
+            replicas[(done + nbytes // 2) * count // total].append((record, piece))
+            done += nbytes
+
+
+def _pack(
+    items: list[tuple[TensorRecord, Box]], prefix: str, limit: int, shards: list[Shard], files: dict[str, list[Piece]]
+) -> None:
+    """Fill shards in order. Wide dtypes come first, which aligns every tensor: safetensors allows no padding."""
+    pieces: list[Piece] = []
+    offset = 0
+
+    def close() -> None:
+        name = f"{prefix}-{len(files):05d}.safetensors"
+        files[name] = pieces
+        shards.append(Shard(name, offset))
+
+    for record, box in sorted(items, key=lambda item: (-DTYPES[item[0].dtype].size, item[0].dtype)):
+        piece = Piece(record.name, record.dtype, box)
+        nbytes = piece.nbytes
+        if pieces and (offset + nbytes > limit or len(pieces) == _SHARD_PIECES):
+            close()
+            pieces, offset = [], 0
+        record.boxes.append(StoredBox(len(shards), offset, *box))
+        pieces.append(piece)
+        offset += nbytes
+    if pieces:
+        close()

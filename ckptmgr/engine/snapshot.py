@@ -1,0 +1,150 @@
+"""The state at one moment, on its way into the host buffer."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptmgr.engine.shard import ShardBuffer
+from ckptmgr.engine.staging import Group, Staging
+from ckptmgr.engine.tensors import copy_all, local
+from ckptmgr.errors import CheckpointError
+from ckptmgr.threads import parallel_map
+
+_PARALLEL_FROM = 16 << 20
+
+
+class SpoiledError(CheckpointError):
+    """The snapshot does not hold the state at the call, and must not be written again."""
+
+
+@dataclass(eq=False)
+class Staged:
+    shard: ShardBuffer
+    watched: bool
+    shares: Mapping[str, Tensor]
+    versions: list[int] | None = None
+    slot: memoryview | None = None
+    copied: threading.Event = field(default_factory=threading.Event)
+
+
+class Snapshot:
+    """Construct it, call `take` from the training thread, and read `contents` from any other.
+
+    It lives in the staging buffers, so it must be finished with before the next one is made.
+    """
+
+    def __init__(self, tree: Any, groups: Mapping[str, Group], staging: Staging, *, overlap: bool = False) -> None:
+        staging.plan(groups)
+        self.tree = tree
+        self.index = [staging.layouts[name].index for name in groups]
+        self.streaming = staging.streaming
+        self.spoiled: str | None = None
+        self.waited = 0.0
+        """Seconds that training has waited for the background copy."""
+        self._staging, self._stream = staging, staging.side_stream()
+        self._free: SimpleQueue[memoryview] = SimpleQueue()
+        self._now: list[Staged] = []
+        later: list[Staged] = []
+        if self._stream:
+            self._stream.follow_compute()
+        for name, group in groups.items():
+            layout, shares = staging.layouts[name], group.tensors
+            if layout.distributed:
+                shares = {key: local(tensor) for key, tensor in shares.items()}
+            deferred = group.deferred and not self.streaming
+            if not self.streaming:
+                layout.allocate()
+                if overlap and layout.cuda and self._stream and not deferred:
+                    mine = {key: shares[key] for shard in layout.shards for key in shard.names}
+                    if clones := self._stream.clone_if_room(mine):
+                        shares, deferred = clones, True
+            for shard in layout.shards:
+                versions = [shares[key]._version for key in shard.names] if deferred else None
+                (later if deferred else self._now).append(Staged(shard, group.watched, shares, versions))
+        self.shards = [*self._now, *later]
+        self._later = deque(later)
+
+    @property
+    def repeatable(self) -> bool:
+        return not self.streaming and not self.spoiled
+
+    def take(self) -> None:
+        """Copy what anyone may change next."""
+        large = sum(item.shard.size for item in self._now) >= _PARALLEL_FROM and not self._stream
+        parallel_map(self._copy, self._now, min(torch.get_num_threads(), 8) if large else 1)
+
+    def stream(self, patience: float, share: float = 1.0) -> None:
+        """In place of `take`, for a state larger than the budget: copy each shard as the writer frees a buffer."""
+        for slot in self._staging.ring(share):
+            self._free.put(slot)
+        try:
+            for item in self._now:
+                item.slot = self._free.get(timeout=patience)
+                if self.spoiled:
+                    return
+                item.shard.place(item.slot)
+                self._copy(item)
+        except Empty:
+            self.spoil("the store stalled while the state was being streamed to it")
+        except BaseException as error:
+            self.spoil(f"the copy was cut short by {type(error).__name__}")
+            raise
+
+    def spoil(self, reason: str) -> None:
+        """Release whoever waits for this snapshot, in either direction."""
+        self.spoiled = self.spoiled or reason
+        self._free.put(memoryview(b""))
+        for item in self.shards:
+            item.copied.set()
+
+    def copy_deferred(self) -> None:
+        while not self.spoiled:
+            try:
+                item = self._later.popleft()
+            except IndexError:
+                return
+            try:
+                self._copy(item)
+            except BaseException as error:
+                self.spoil(f"{type(error).__name__} while it was being copied: {error}")
+                if not isinstance(error, Exception):
+                    raise
+
+    def wait_for_copy(self) -> None:
+        """Call before changing a deferred tensor. The caller joins in, rather than stand idle."""
+        began = time.perf_counter()
+        self.copy_deferred()
+        for item in self.shards:
+            item.copied.wait()
+        self.waited += time.perf_counter() - began
+
+    def _copy(self, item: Staged) -> None:
+        shard = item.shard
+        (self._stream.copy if self._stream else copy_all)(shard.views, shard.sources(item.shares))
+        if item.versions is not None and item.versions != [item.shares[key]._version for key in shard.names]:
+            self.spoil("optimizer or EMA state was changed while it was being copied")
+        item.shares = {}
+        item.copied.set()
+
+    @contextmanager
+    def contents(self, item: Staged) -> Iterator[ShardBuffer]:
+        item.copied.wait()
+        if self.spoiled:
+            raise SpoiledError(self.spoiled)
+        try:
+            yield item.shard
+        except BaseException as error:
+            if self.streaming:
+                self.spoil(str(error))
+            raise
+        if item.slot is not None:
+            item.shard.unplace()
+            self._free.put(item.slot)

@@ -1,0 +1,162 @@
+"""The plan and the host buffers, which are made once and reused for as long as the state keeps its shape."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptmgr.engine.devices import Pinned, SideStream
+from ckptmgr.engine.memory import default_budget
+from ckptmgr.engine.plan import SHARD_BYTES, Holding, RankPlan, plan_part
+from ckptmgr.engine.ranks import Channel
+from ckptmgr.engine.shard import ShardBuffer
+from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY, as_tensor, content_hash, is_distributed, local, local_box
+from ckptmgr.engine.tree import check_storable
+from ckptmgr.storage import aligned_buffer, padded
+
+
+@dataclass
+class Group:
+    """Tensors that are treated alike, and get shards of their own."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    watched: bool = False
+    """A value that is not finite here means that training has diverged."""
+    deferred: bool = False
+    """Nothing changes these before `Snapshot.wait_for_copy`, so they may be copied in the background."""
+    synchronized: bool = False
+    """Training keeps these alike on the ranks where they start alike, so they need not be compared at each save."""
+
+
+class Layout:
+    """This rank's shards of one group."""
+
+    def __init__(self, signature: object, plan: RankPlan, index: bytes, tensors: Mapping[str, Tensor]) -> None:
+        self.signature, self.index = signature, index
+        self.shards = [ShardBuffer(name, pieces, tensors) for name, pieces in plan.shards.items()]
+        self.size = sum(padded(shard.size) for shard in self.shards)
+        self.distributed = any(map(is_distributed, tensors.values()))
+        self.cuda = next((share.device for share in map(local, tensors.values()) if share.is_cuda), None)
+        self.replicas = {
+            number: [name for name in names if not is_distributed(tensors[name])]
+            for number, names in plan.replicas.items()
+        }
+        self._buffer: memoryview | None = None
+        self._pinned: Pinned | None = None
+
+    def allocate(self, *, touch: bool = False) -> None:
+        if self._buffer is not None or not self.size:
+            return
+        self._buffer, offset = aligned_buffer(self.size), 0
+        if touch:
+            ctypes.memset(as_tensor(self._buffer).data_ptr(), 0, self.size)
+        if self.cuda:
+            with torch.cuda.device(self.cuda):
+                self._pinned = Pinned(self._buffer)
+        for shard in self.shards:
+            shard.place(self._buffer[offset:])
+            offset += padded(shard.size)
+
+    def release(self) -> None:
+        self._buffer = self._pinned = None
+        for shard in self.shards:
+            shard.unplace()
+
+
+class Staging:
+    def __init__(self, channel: Channel, budget: int | None = None) -> None:
+        self.channel = channel
+        self.budget = budget or default_budget()
+        self.shard_bytes = min(SHARD_BYTES, budget // 4) if budget else SHARD_BYTES
+        self.layouts: dict[str, Layout] = {}
+        self._ring: list[memoryview] = []
+        self._stream: SideStream | None = None
+
+    @property
+    def streaming(self) -> bool:
+        """Whether the state is too large to be staged whole."""
+        return sum(layout.size for layout in self.layouts.values()) > self.budget
+
+    def plan(self, groups: Mapping[str, Group]) -> None:
+        """Bring the layouts of these groups up to date. Every rank calls this, with the same group names."""
+        signatures = {name: _signature(group.tensors) for name, group in groups.items()}
+        report = {name: self._evidence(name, group, signatures[name]) for name, group in groups.items()}
+        for name in self.channel.agree(report, _stale):
+            self.layouts.pop(name, None)  # its buffer goes before the next is made
+            held = self.channel.together(partial(self._holdings, groups[name]))
+            index, plan = self.channel.exchange(held, partial(self._deal, name))
+            self.layouts[name] = Layout(signatures[name], plan, index, groups[name].tensors)
+        if self.streaming:
+            for layout in self.layouts.values():
+                layout.release()
+        else:
+            self._ring = []
+
+    def _evidence(self, name: str, group: Group, signature: object) -> dict[int, int] | None:
+        """None if the layout no longer fits, or else the hashes that show whether replicas are still alike."""
+        layout = self.layouts.get(name)
+        if layout is None or layout.signature != signature:
+            return None
+        replicas = {} if group.synchronized else layout.replicas
+        return {number: content_hash([group.tensors[name] for name in names]) for number, names in replicas.items()}
+
+    def _holdings(self, group: Group) -> list[Holding]:
+        holdings = []
+        for name, tensor in group.tensors.items():
+            check_storable(name, local(tensor))
+            identity: Any = None
+            if is_distributed(tensor):
+                spec = tensor._spec  # type: ignore[attr-defined]
+                identity = content_hash([spec.mesh.mesh]), str(spec.placements)
+            elif self.channel.size > 1:
+                identity = content_hash([tensor])
+            holdings.append(Holding(name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), local_box(tensor), identity))
+        return holdings
+
+    def _deal(self, name: str, holdings: list[list[Holding]]) -> list[tuple[bytes, RankPlan]]:
+        index, plans = plan_part(name, holdings, self.shard_bytes)
+        return [(b"" if rank else index, plan) for rank, plan in enumerate(plans)]
+
+    def warm(self) -> None:
+        """Fault the buffers in ahead of the first save."""
+        if not self.streaming:
+            for layout in self.layouts.values():
+                layout.allocate(touch=True)
+
+    def ring(self, share: float) -> list[memoryview]:
+        """Buffers, within `share` of the budget, that the shards of a larger state take turns in."""
+        size = max(padded(shard.size) for layout in self.layouts.values() for shard in layout.shards)
+        if not self._ring or len(self._ring[0]) < size:
+            self._ring = []
+            self._ring = [aligned_buffer(size) for _ in range(max(1, int(self.budget * share) // size))]
+        return self._ring
+
+    def side_stream(self) -> SideStream | None:
+        device = next((layout.cuda for layout in self.layouts.values() if layout.cuda), None)
+        if device and (self._stream is None or self._stream.device != device):
+            self._stream = SideStream(device)
+        return self._stream if device else None
+
+
+def _signature(tensors: dict[str, Tensor]) -> object:
+    values = tensors.values()
+    specs = [getattr(tensor, "_spec", None) for tensor in values if type(tensor) not in ORDINARY]
+    on_cpu = next(iter(values)).is_cpu if values else None
+    return list(tensors), [tensor.shape for tensor in values], [tensor.dtype for tensor in values], specs, on_cpu
+
+
+def _stale(reports: list[dict[str, dict[int, int] | None]]) -> list[str]:
+    stale = []
+    for name in reports[0]:
+        hashes = defaultdict(set)
+        for report in reports:
+            for number, value in (report[name] or {}).items():
+                hashes[number].add(value)
+        if any(report[name] is None for report in reports) or any(len(found) > 1 for found in hashes.values()):
+            stale.append(name)
+    return stale

@@ -1,0 +1,142 @@
+"""A module's weights under plain names, whatever wrappers are around or inside it."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckptmgr.engine.lazy import LazyTensor, Loader
+from ckptmgr.errors import MismatchError, listed
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """Without the levels that wrappers add. A submodule that the user called `module` keeps its name."""
+    kept = []
+    owner: nn.Module | None = model
+    for level in name.split("."):
+        if level not in _WRAPPED and not (level == "module" and isinstance(owner, _PARALLEL)):
+            kept.append(level)
+        owner = owner._modules.get(level) if owner is not None else None
+    return ".".join(kept)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def misfits(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, list[str]]:
+    reshaped = [
+        f"{name} {list(stored[name].shape)} -> {list(tensor.shape)}"
+        for name, tensor in live.items()
+        if _has_shape(tensor) and _has_shape(stored.get(name)) and stored[name].shape != tensor.shape
+    ]
+    missing, unexpected = [name for name in live if name not in stored], [name for name in stored if name not in live]
+    return {"missing": missing, "unexpected": unexpected, "reshaped": reshaped}
+
+
+def refuse_misfits(found: Mapping[str, list[str]], where: str, what: str = "model") -> None:
+    if any(found.values()):
+        details = "; ".join(f"{kind}: {listed(names, 30)}" for kind, names in found.items() if names)
+        raise MismatchError(f"{where} does not fit the {what}, and nothing was changed. {details}.")
+
+
+def _has_shape(value: object) -> bool:
+    return isinstance(value, Tensor | LazyTensor) and not nn.parameter.is_lazy(value)
+
+
+class Weights:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._keys: list[str] = []
+        self._plain: list[str] = []
+        self._keeps_parameters = _accepts_keep_vars(model)
+
+    def raw(self) -> dict[str, Any]:
+        """The state dict, holding the parameters themselves."""
+        if self._keeps_parameters:
+            return self.model.state_dict(keep_vars=True)
+        parameters = {(p.data_ptr(), p.shape): p for p in self.model.parameters() if p.data_ptr()}
+        state = self.model.state_dict()
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                state[name] = parameters.get((value.data_ptr(), value.shape), value)
+        return state
+
+    def live(self) -> dict[str, Any]:
+        return self.rename(self.raw())
+
+    def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        if (keys := list(raw)) != self._keys:
+            self._keys, self._plain = keys, [plain_name(self.model, key) for key in keys]
+        return dict(zip(self._plain, raw.values(), strict=True))
+
+    def wrapped(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """`state` under the names that `load_state_dict` expects."""
+        raw = self.raw()
+        names = dict(zip(self.rename(raw), raw, strict=True))
+        result: Any = OrderedDict((names.get(name, name), value) for name, value in state.items())
+        result._metadata = getattr(raw, "_metadata", None)
+        return result  # type: ignore[no-any-return]
+
+    def check(self, stored: Mapping[str, Any], where: str, *, whole: bool = True) -> None:
+        """Without `whole`, the model may be one stage of what was stored."""
+        live = self.live()
+        found = misfits(stored, live)
+        if found["reshaped"]:  # a module with loading code of its own may resize its buffers
+            custom = tuple(f"{plain_name(self.model, name)}.".lstrip(".") for name in self._custom_loaders())
+            resizable = [name for name, value in live.items() if name.startswith(custom)]
+            buffers = {name for name in resizable if not isinstance(live[name], nn.Parameter)}
+            found["reshaped"] = [line for line in found["reshaped"] if line.split(" [")[0] not in buffers]
+        refuse_misfits(found if whole else {**found, "unexpected": []}, where)
+
+    def request(self, stored: Mapping[str, Any], loader: Loader) -> dict[str, Any]:
+        """Point `loader` at the live tensors. The result, once read, is a state dict for `finish`."""
+        return {
+            name: loader.into(stored[name], value)
+            if _has_shape(value)
+            and _has_shape(stored[name])
+            and value.shape == stored[name].shape
+            and not value.is_meta
+            else loader.tree(stored[name])
+            for name, value in self.live().items()
+            if name in stored
+        }
+
+    def finish(self, state: Mapping[str, Any]) -> None:
+        """Run the module's own loading code, if it has any. Otherwise the values are already in place."""
+        meta = any(isinstance(value, Tensor) and value.is_meta for value in self.raw().values())
+        overridden = type(unwrapped(self.model)).load_state_dict is not nn.Module.load_state_dict
+        if meta:
+            self.model.load_state_dict(self.wrapped(state), assign=True)
+        elif overridden or self._custom_loaders():
+            self.model.load_state_dict(self.wrapped(state))
+
+    def load(self, stored: Mapping[str, Any], where: str) -> None:
+        self.check(stored, where)
+        loader = Loader()
+        state = self.request(stored, loader)
+        loader.read()
+        self.finish(state)
+
+    def _custom_loaders(self) -> list[str]:
+        return [
+            name
+            for name, module in self.model.named_modules()
+            if module._load_state_dict_pre_hooks
+            or module._load_state_dict_post_hooks
+            or module._state_dict_hooks
+            or type(module).set_extra_state is not nn.Module.set_extra_state
+            or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+        ]
+
+
+def _accepts_keep_vars(model: nn.Module) -> bool:
+    state_dict: Callable[..., Any] = model.state_dict
+    parameters = inspect.signature(state_dict).parameters.values()
+    return any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,0 +1,1 @@
+"""Sources: anything that holds weights, ours or another tool's, behind one lazy interface."""

@@ -1,0 +1,56 @@
+"""Taking a source into a run, which from then on stands without it."""
+
+from msgspec.structs import replace
+
+from ckptmgr.engine.lazy import materialize
+from ckptmgr.engine.writing import write_tree
+from ckptmgr.errors import DamagedError
+from ckptmgr.interop.source import Source
+from ckptmgr.log import log
+from ckptmgr.run import Checkpoint
+from ckptmgr.run.copying import copy_files
+from ckptmgr.run.listing import checkpoint_name
+from ckptmgr.run.records import Best, Order
+from ckptmgr.run.writer import RunWriter, write_file_table
+from ckptmgr.storage import reporting
+
+
+def import_source(source: Source, writer: RunWriter) -> Checkpoint:
+    """Commit the source, and the best that it inherits, as the first checkpoints of a writer that has begun."""
+    best_order, order = (writer.generation, 1), (writer.generation, 2)
+    best = source.standing.best
+    try:
+        holder = source.open_best() if best else None
+    except DamagedError as error:
+        log.warning("%s.", error)
+        holder = None
+    if best and holder is None:
+        log.warning(
+            "The best weights of %s (%s %g) are not available. Publishing needs a better score, or a chosen step.",
+            *(source.location, source.standing.monitor, best.value),
+        )
+    best = best and replace(best, order=None if holder is None else order if holder is source else best_order)
+    # The newest goes first: a kill in between then costs the best, and is not taken for a run that got no further.
+    checkpoint = _commit(source, writer, order, best)
+    if holder is not None and holder is not source:
+        try:
+            _commit(holder, writer, best_order, best)
+        except DamagedError as error:
+            log.warning("%s. The best weights are not available.", error)
+    return checkpoint
+
+
+def _commit(source: Source, writer: RunWriter, order: Order, best: Best | None) -> Checkpoint:
+    name = checkpoint_name(source.standing.step, order)
+    directory, original = writer.store / name, source.checkpoint
+    with reporting(f"copy {source.location} to {writer.store}"):
+        if original:
+            copy_files(original, directory)
+            stored = {key: getattr(original.manifest, key) for key in ("files", "size", "world_size", "diverged")}
+            stored["parent"] = original.digest
+        else:
+            files = write_tree(materialize(source.tree), directory).files
+            stored = {"files": write_file_table(directory, files), "size": sum(file.size for file in files)}
+            stored["parent"] = None
+        manifest = writer.manifest(source.standing, name=name, order=order, reason="import", best=best, **stored)
+        return writer.commit(manifest)

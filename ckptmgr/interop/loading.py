@@ -1,0 +1,55 @@
+"""`load` and `load_weights`."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ckptmgr.engine.lazy import materialize
+from ckptmgr.engine.weights import Weights
+from ckptmgr.errors import OptionError, listed
+from ckptmgr.interop.resolve import SourceLike, use_source
+from ckptmgr.interop.source import Source
+from ckptmgr.storage import StorageOptions
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load(
+    source: SourceLike,
+    which: str | int = "last",
+    *,
+    keys: Iterable[str] | None = None,
+    storage_options: StorageOptions = None,
+    allow_pickle: bool = False,
+) -> dict[str, Any]:
+    """A checkpoint as one flat dict on the CPU. With `keys`, only those are read."""
+    wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+    def read(opened: Source) -> dict[str, Any]:
+        flat = opened.flat()
+        if absent := [key for key in wanted or () if key not in flat]:
+            raise OptionError(f"{opened.location} has no {listed(absent)}. It has {listed(flat, 40)}.")
+        state: dict[str, Any] = materialize(flat if wanted is None else {key: flat[key] for key in wanted})
+        return state
+
+    return use_source(source, read, which, storage_options=storage_options, allow_pickle=allow_pickle)
+
+
+def load_weights(
+    model: Model,
+    source: SourceLike,
+    which: str | int = "release",
+    *,
+    storage_options: StorageOptions = None,
+    allow_pickle: bool = False,
+) -> Model:
+    """Load the weights that `publish` would release into `model`, strictly, and return it."""
+    weights = Weights(model)
+
+    def read(opened: Source) -> None:
+        whole = weights.live().keys() == opened.scored_weights().keys()  # the module around the network will do too
+        weights.load(opened.scored_weights() if whole else opened.released_weights(), opened.location)
+
+    use_source(source, read, which, storage_options=storage_options, allow_pickle=allow_pickle)
+    return model

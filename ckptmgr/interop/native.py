@@ -1,0 +1,62 @@
+"""Our own checkpoints as sources."""
+
+from typing import Any, cast
+
+import msgspec
+
+from ckptmgr.engine.reading import Reader
+from ckptmgr.errors import DamagedError
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.log import log
+from ckptmgr.run import Checkpoint, Listing
+
+
+def open_checkpoint(checkpoint: Checkpoint, rank: int | None = None) -> Source:
+    """The state of one of the ranks that saved it or, by default, of all of them together."""
+    reader = Reader(checkpoint)
+    trees = [_checked(reader.tree(r), checkpoint) for r in (reader.distinct_ranks if rank is None else [rank])]
+    for tree in trees[1:]:
+        _merge(trees[0], tree)
+    if rank is None and any(record.ranks for part in reader.parts if part.name == "model" for record in part.tensors):
+        log.warning("The ranks that saved %s held different weights under one name. Using rank 0's.", checkpoint.store)
+
+    def open_best() -> Source | None:
+        best, parent = checkpoint.manifest.best, checkpoint.store.split()[0]
+        if best is None:
+            return None
+        if best.order == checkpoint.order:
+            return source
+        beside = (item for item in Listing.read(parent).checkpoints if item.manifest.run == checkpoint.manifest.run)
+        return next((open_checkpoint(item) for item in beside if item.order == best.order), None)
+
+    source = Source(str(checkpoint.store), "ckptmgr checkpoint", trees[0], checkpoint.manifest, True, checkpoint)
+    source.open_best = open_best
+    return source
+
+
+def _checked(tree: dict[str, Any], checkpoint: Checkpoint) -> Tree:
+    try:
+        msgspec.convert(tree, Tree)
+        tree["model"]
+    except (msgspec.ValidationError, KeyError) as error:
+        raise DamagedError(f"{checkpoint.store} does not hold a training state: {error}") from error
+    return cast(Tree, tree)
+
+
+def _merge(tree: Tree, other: Tree) -> None:
+    """Add what only `other` holds: a pipeline stage's weights, or a share of a partitioned optimizer."""
+    tree["model"] = {**tree["model"], **other["model"], **tree["model"]}
+    if "ema" in tree:
+        tree["ema"] = {**tree["ema"], **other.get("ema", {}), **tree["ema"]}
+    pairs = zip(tree.get("optimizer", []), tree.get("parameter_names", []), strict=False)
+    others = zip(other.get("optimizer", []), other.get("parameter_names", []), strict=False)
+    for (optimizer, names), (more, more_names) in zip(pairs, others, strict=False):
+        positions = {name: position for position, name in enumerate(names)}
+        for group, more_group in zip(optimizer["param_groups"], more["param_groups"], strict=False):
+            for position in more_group["params"]:
+                if (name := more_names[position]) not in positions:
+                    positions[name] = len(names)
+                    names.append(name)
+                    group["params"].append(positions[name])
+                if position in more["state"]:
+                    optimizer["state"].setdefault(positions[name], more["state"][position])

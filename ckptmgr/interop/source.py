@@ -1,0 +1,99 @@
+"""What every reader returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from ckptmgr.run import Checkpoint
+from ckptmgr.run.records import Standing
+
+
+class Tree(TypedDict, total=False):
+    """A training state, as a checkpoint stores it. Only `model` is always there. Any tensor may be lazy."""
+
+    model: dict[str, Any]
+    """The live weights, under plain names."""
+    ema: dict[str, Any]
+    ema_updates: int
+    optimizer: list[dict[str, Any]]
+    """The state dict of each optimizer, as torch lays it out."""
+    parameter_names: list[list[str]]
+    """For each optimizer, the name of the parameter at each position. Without it they are matched by position."""
+    scheduler: list[dict[str, Any]]
+    scaler: dict[str, Any]
+    config: Any
+    loss: float
+    metadata: dict[str, Any]
+    """What a release carries: the schema v1.0 keys but `model`, and the user's own."""
+    rng_state: dict[str, Any]
+    """In LibreYOLO's layout, with `python` added."""
+    extra: dict[str, Any]
+    state: dict[str, Any]
+    network: str
+    """The prefix, such as `"net."`, of the weights to release."""
+    files: dict[str, str]
+    """Text files that go beside a directory release, such as a Hugging Face model's `config.json`."""
+    lightning: dict[str, Any]
+    """A Lightning checkpoint, less its weights, optimizers and schedulers."""
+    settings: dict[str, str]
+    """What must not change unnoticed on resume."""
+    loop: dict[str, Any]
+    """What an exact resume needs beyond the rest: the data position, pending gradients and running metrics."""
+
+
+@dataclass
+class Source:
+    location: str
+    """For messages, so without credentials."""
+    kind: str
+    """What it is, in a few words."""
+    tree: Tree
+    standing: Standing = field(default_factory=Standing)
+    resumable: bool = False
+    checkpoint: Checkpoint | None = None
+    """Set for our own format."""
+    open_best: Callable[[], "Source | None"] = lambda: None
+    """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
+
+    def scored_weights(self) -> dict[str, Any]:
+        """The set that was scored, or else the average."""
+        return self.tree["ema"] if "ema" in self.tree and self.standing.weights == "ema" else self.tree["model"]
+
+    def released_weights(self) -> dict[str, Any]:
+        return self.in_network(self.scored_weights())
+
+    def in_network(self, weights: dict[str, Any]) -> dict[str, Any]:
+        prefix = self.tree.get("network", "")
+        return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+    def flat(self) -> dict[str, Any]:
+        """The flat dict that `load` returns, with LibreYOLO's meanings."""
+        tree, standing, best = self.tree, self.standing, self.standing.best
+        live = self.in_network(tree["model"])
+        flat = {**tree.get("metadata", {}), "model": live}
+        if self.resumable:
+            flat |= {
+                "epoch": standing.epoch,
+                "global_step": standing.step,
+                "optimizer": _one_or_many(tree.get("optimizer", [])),
+                "scheduler": _one_or_many(tree.get("scheduler", [])),
+                "scaler": tree.get("scaler"),
+                "config": tree.get("config"),
+                "loss": tree.get("loss"),
+                "best_metric_key": standing.monitor,
+                "best_metric_value": best.value if best else None,
+                "best_metric_mode": standing.mode,
+                "best_epoch": best.epoch if best else 0,
+                "is_ema_weights": "ema" in tree,
+                "rng_state": tree.get("rng_state"),
+                "extra": tree.get("extra", {}),
+                "state": tree.get("state", {}),
+            }
+        if "ema" in tree:
+            average = self.in_network(tree["ema"])
+            flat |= {"model": average, "ema": average, "train_model": live, "ema_updates": tree.get("ema_updates", 0)}
+        return flat
+
+
+def _one_or_many(states: list[dict[str, Any]]) -> Any:
+    return states if len(states) > 1 else states[0] if states else None

@@ -1,0 +1,151 @@
+"""One committed checkpoint, and checked reads of its files."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from queue import Empty, SimpleQueue
+
+from ckptmgr.errors import DamagedError
+from ckptmgr.run.records import (
+    CHUNK,
+    FILES,
+    MANIFEST,
+    MAX_RECORD_BYTES,
+    File,
+    Manifest,
+    Order,
+    digest,
+    hash_chunks,
+    parse,
+    seal,
+    unseal,
+)
+from ckptmgr.storage import Bytes, Store, aligned_buffer, reporting
+from ckptmgr.threads import parallel_map
+
+Progress = Callable[[int], None]
+"""Called, from any thread, with the number of bytes just finished."""
+
+
+class Scratch:
+    """Read buffers that threads take turns with, because fresh pages cost more than the read."""
+
+    def __init__(self) -> None:
+        self._free: SimpleQueue[memoryview] = SimpleQueue()
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[memoryview]:
+        try:
+            buffer = self._free.get_nowait()
+        except Empty:
+            buffer = memoryview(b"")
+        if len(buffer) < size:
+            buffer = aligned_buffer(max(size, 9 * CHUNK))
+        try:
+            yield buffer
+        finally:
+            self._free.put(buffer)
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    store: Store = field(compare=False)
+    manifest: Manifest = field(hash=False)
+    set_aside: bool = field(default=False, compare=False)
+    """Whether the run was resumed from an earlier checkpoint, leaving this one behind."""
+
+    @classmethod
+    def open(cls, store: Store) -> "Checkpoint":
+        """Raises `FileNotFoundError` if the directory has no manifest."""
+        return cls(store, unseal(store.read(MANIFEST, 0, MAX_RECORD_BYTES + 1), Manifest, f"{store}/{MANIFEST}"))
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.store)!r}, step={self.step}, epoch={self.epoch}, metrics={self.metrics})"
+
+    @property
+    def path(self) -> str:
+        return self.store.url
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def epoch(self) -> int:
+        """The last finished epoch, counted from 0. During the first epoch it is -1."""
+        return self.manifest.epoch
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {key: float(value) for key, value in self.manifest.metrics.items()}
+
+    @property
+    def diverged(self) -> bool:
+        return self.manifest.diverged
+
+    @property
+    def order(self) -> Order:
+        return self.manifest.order
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash that covers every byte of the checkpoint."""
+        return digest(seal(self.manifest))
+
+    @cached_property
+    def files(self) -> dict[str, File]:
+        """Every file but the manifest and the table of files itself."""
+        table = parse(self.read(self.manifest.files), list[File], f"{self.store}/{FILES}")
+        return {file.name: file for file in table}
+
+    def file(self, name: str) -> File:
+        if name not in self.files:
+            raise DamagedError(f"{self.store}/{FILES} does not list {name}")
+        return self.files[name]
+
+    def read(self, file: File, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
+        """Read and check whole chunks: `start` is a multiple of the chunk size, and so is `stop` or else the size."""
+        stop = file.size if stop is None else stop
+        with reporting(f"read {self.store}/{file.name}"):
+            try:
+                data = self.store.read(file.name, start, stop, scratch)
+            except (FileNotFoundError, IsADirectoryError):
+                raise self._missing(file) from None
+        if len(data) != stop - start or hash_chunks(data) != file.hashes[start // CHUNK : -(-stop // CHUNK)]:
+            raise DamagedError(f"{self.store}/{file.name} does not match its checksum")
+        return data
+
+    def damage(self, *, read: bool = True, progress: Progress | None = None) -> list[str]:
+        """One message for each file that is missing, of another size or, with `read`, of other contents."""
+        with reporting(f"list {self.store}"):
+            sizes = self.store.list()
+        scratch = Scratch()
+
+        def inspect(file: File) -> str | None:
+            try:
+                if sizes.get(file.name) is None:
+                    raise self._missing(file)
+                if sizes[file.name] != file.size:
+                    raise DamagedError(f"{self.store}/{file.name} has {sizes[file.name]} bytes, not {file.size}")
+                if read:
+                    with scratch.borrow(file.size) as buffer:
+                        self.read(file, scratch=buffer)
+            except DamagedError as error:
+                return str(error)
+            if progress:
+                progress(file.size)
+            return None
+
+        if problem := inspect(self.manifest.files):
+            return [problem]
+        try:
+            files = self.files.values()
+        except DamagedError as error:
+            return [str(error)]
+        return [problem for problem in parallel_map(inspect, files, self.store.threads if read else 1) if problem]
+
+    def _missing(self, file: File) -> DamagedError:
+        if MANIFEST not in self.store.list():
+            return DamagedError(f"{self.store} was pruned or removed while it was being read")
+        return DamagedError(f"{self.store}/{file.name} is missing")

@@ -1,0 +1,52 @@
+"""Which checkpoints to keep, as a pure function of their manifests."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptmgr.run.records import Manifest, Mode, Order
+
+
+def improves(value: float, on: float | None, mode: Mode) -> bool:
+    """A tie does not improve, and neither does NaN or an infinity."""
+    return math.isfinite(value) and (on is None or (value > on if mode == "max" else value < on))
+
+
+@dataclass(frozen=True)
+class Keep:
+    last: int = 2
+    best: int = 1
+    every_steps: int | None = None
+
+    def reasons(self, manifests: Sequence[Manifest]) -> dict[Order, list[str]]:
+        """Why each checkpoint is kept. `manifests` are oldest first and not set aside. One with no entry may go."""
+        if not manifests:
+            return {}
+        newest = manifests[-1]
+        finite = [manifest for manifest in manifests if not manifest.diverged]
+        diverged = [manifest for manifest in manifests if manifest.diverged]
+        milestones = {item.step: item for item in finite if self.every_steps and item.step % self.every_steps == 0}
+        best = [manifest for manifest in finite if newest.best and manifest.order == newest.best.order]
+        rules = {
+            "last": finite[-max(self.last, 1) :],
+            "best": best,
+            f"top {self.best}": [item for item in _ranked(finite, newest)[: self.best] if item not in best],
+            "milestone": list(milestones.values()),
+            "diverged": diverged[:1] + diverged[1:][-1:],
+        }
+        reasons = defaultdict(list)
+        for reason, kept in rules.items():
+            for manifest in kept:
+                reasons[manifest.order].append(reason)
+        return dict(reasons)
+
+
+def _ranked(manifests: Sequence[Manifest], newest: Manifest) -> list[Manifest]:
+    """Best first, by the run's present monitor. The earlier wins a tie, and each step counts once."""
+    sign = -1 if newest.mode == "max" else 1
+    scores = [(sign * float(item.metrics.get(newest.monitor or "", "nan")), item) for item in manifests]
+    by_step: dict[int, Manifest] = {}
+    for _, manifest in sorted((pair for pair in scores if math.isfinite(pair[0])), key=lambda pair: pair[0]):
+        by_step.setdefault(manifest.step, manifest)
+    return list(by_step.values())

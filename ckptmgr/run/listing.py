@@ -1,0 +1,192 @@
+"""What a run directory holds: its checkpoints in order, and which of them count."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ckptmgr.errors import DamagedError, NotFoundError, listed
+from ckptmgr.run.checkpoint import Checkpoint
+from ckptmgr.run.history import read_history, read_starts
+from ckptmgr.run.records import MANIFEST, Event, Lineage, Order, Start
+from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
+from ckptmgr.threads import parallel_map
+
+_NAME = re.compile(r"step-\d+-(\d+)\.(\d+)")
+
+
+def checkpoint_name(step: int, order: Order) -> str:
+    return f"step-{step:08d}-{order[0]}.{order[1]}"
+
+
+def order_in_name(name: str) -> Order | None:
+    """For directories with no readable manifest. All others are ordered by their manifests."""
+    match = _NAME.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def counts(order: Order, generation: int, lineage: Lineage) -> bool:
+    """Whether an attempt is part of the history of the writer with this generation and lineage."""
+    return order[0] >= generation or order[1] <= lineage.get(order[0], -1)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run at one moment."""
+
+    store: Store
+    checkpoints: list[Checkpoint]
+    """Oldest first, those set aside included."""
+    unreadable: dict[str, str]
+    """Directories whose manifest is damaged, each with what is wrong."""
+    unfinished: list[str]
+    """Directories with no manifest: a save or a deletion that was cut short, or is still going on."""
+    start: Start | None
+    """Where the newest writer took the run up."""
+
+    @classmethod
+    def read(cls, store: Store) -> "Listing":
+        with reporting(f"list {store}"):
+            while (listing := cls._scan(store)) is None:
+                pass
+            return listing
+
+    @classmethod
+    def _scan(cls, store: Store) -> "Listing | None":
+        def open_one(name: str) -> Checkpoint | DamagedError | None:
+            try:
+                return Checkpoint.open(store / name)
+            except (FileNotFoundError, IsADirectoryError):
+                return None
+            except DamagedError as error:
+                return error
+
+        def directories() -> list[str]:
+            return sorted(name for name, size in store.list().items() if size is None and name != "lost+found")
+
+        names = directories()
+        threads = 1 if isinstance(store, LocalStore) else store.threads
+        found = dict(zip(names, parallel_map(open_one, names, threads), strict=True))
+        unfinished = [name for name, item in found.items() if item is None and order_in_name(name)]
+        opened = [item for item in found.values() if isinstance(item, Checkpoint)]
+        if unfinished and not opened and directories() != names:
+            return None  # a live writer replaced every checkpoint while we looked
+        unreadable = {
+            name: str(item) for name, item in found.items() if isinstance(item, DamagedError) and order_in_name(name)
+        }
+        start = next(read_starts(store), None)
+        runs = [item.manifest.run for item in sorted(opened, key=lambda item: item.manifest.created)]
+        if start and runs and start.run not in runs:
+            start = None  # checkpoints were copied into a directory where nothing had been saved
+        run = start.run if start else runs[-1] if runs else None
+        # A copy under another name stands in for the original only once that is gone.
+        own = {item.order: item for item in sorted(opened, key=is_original) if item.manifest.run == run}
+        checkpoints = [own[order] for order in sorted(own)]
+        if checkpoints:
+            newest = checkpoints[-1].manifest
+            started_later = start and start.generation > newest.order[0]
+            line = (start.generation, start.lineage) if start and started_later else (newest.order[0], newest.lineage)
+            checkpoints = [replace(item, set_aside=not counts(item.order, *line)) for item in checkpoints]
+        return cls(store, checkpoints, unreadable, unfinished, start)
+
+    @property
+    def current(self) -> list[Checkpoint]:
+        return [item for item in self.checkpoints if not item.set_aside]
+
+    @property
+    def last(self) -> Checkpoint | None:
+        """The newest checkpoint that has not diverged, or else the newest."""
+        return max(self.current, key=lambda item: (not item.diverged, item.order), default=None)
+
+    @property
+    def best(self) -> Checkpoint | None:
+        best = self.current[-1].manifest.best if self.current else None
+        return next((item for item in self.current if best and item.order == best.order), None)
+
+    def select(self, which: str | int) -> Checkpoint:
+        """`"last"`, `"best"` or a step, or `"release"`: the best, or the last if no metric was ever recorded."""
+        if not self.checkpoints:
+            damage = "".join(f" {problem}." for problem in self.unreadable.values())
+            raise (DamagedError if damage else NotFoundError)(f"{self.store} has no readable checkpoint.{damage}")
+        steps = listed(sorted({item.step for item in self.checkpoints}, reverse=True))
+        if isinstance(which, int):
+            at_step = [item for item in self.checkpoints if item.step == which]
+            if not at_step:
+                raise NotFoundError(f"{self.store} has no checkpoint at step {which}. It has steps {steps}.")
+            return max(at_step, key=lambda item: (not item.set_aside, item.order))
+        if self.last is None:
+            raise NotFoundError(f"{self.store} has only checkpoints that were set aside. Choose a step: {steps}.")
+        newest = self.current[-1].manifest
+        if which == "last" or (which == "release" and not newest.scored):
+            return self.last
+        if which == "release" and (later := self.unreadable_after(newest.order)):
+            raise DamagedError(f"The best of {self.store} is not known: {later[0]}. Choose a step: {steps}.")
+        if self.best:
+            return self.best
+        if newest.best:
+            problem = f"({newest.monitor} {newest.best.value:g}, step {newest.best.step}) is gone or damaged"
+        else:
+            problem = f"was never chosen: no finite value of {newest.monitor or 'a monitored metric'} was reported"
+        raise NotFoundError(f"The best checkpoint of {self.store} {problem}. Choose 'last' or a step: {steps}.")
+
+    def unreadable_after(self, order: Order) -> list[str]:
+        """What is wrong with each manifest that is later than `order`, and that no writer has passed over yet."""
+        return [
+            problem
+            for name, problem in self.unreadable.items()
+            if (named := order_in_name(name))
+            and named > order
+            and (not self.start or counts(named, self.start.generation, self.start.lineage))
+        ]
+
+
+def is_original(checkpoint: Checkpoint) -> bool:
+    """False for a checkpoint that somebody copied or renamed, which is then theirs and never pruned."""
+    return checkpoint.store.split()[1] == checkpoint.manifest.name
+
+
+def enclosing_checkpoint(store: Store) -> Checkpoint | None:
+    """The checkpoint that this is the directory or the manifest of."""
+    parent, name = store.split()
+    with reporting(f"read {store}"), suppress(FileNotFoundError, NotADirectoryError):
+        return Checkpoint.open(parent if name == MANIFEST else store)
+    return None
+
+
+class Run:
+    """A read-only view of a run. Every property looks at the store again."""
+
+    def __init__(self, location: Location, storage_options: StorageOptions = None) -> None:
+        self.store = open_store(location, storage_options)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.store)!r})"
+
+    @property
+    def path(self) -> str:
+        return self.store.url
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first, those set aside included."""
+        return Listing.read(self.store).checkpoints
+
+    @property
+    def last(self) -> Checkpoint | None:
+        return Listing.read(self.store).last
+
+    @property
+    def best(self) -> Checkpoint | None:
+        return Listing.read(self.store).best
+
+    @property
+    def history(self) -> list[Event]:
+        """Every save, score and ending, those of pruned checkpoints included."""
+        with reporting(f"read the history of {self.store}"):
+            return read_history(self.store)
+
+    @property
+    def ended(self) -> str | None:
+        """Why the newest writer stopped. None while it runs, or if it was killed."""
+        start, history = Listing.read(self.store).start, self.history
+        ended = start and history and history[-1].kind == "end" and history[-1].order[0] == start.generation
+        return history[-1].reason if ended else None
