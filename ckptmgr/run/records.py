@@ -107,6 +107,9 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
     lineage: Lineage = {}
     requests: tuple[str, ...] = ()
     launch: Launch | None = None
+    keep_last: Count = 2
+    keep_best: Count = 1
+    keep_every_steps: Count | None = None
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -13,7 +13,7 @@ from ckptmgr.run.checkpoint import Checkpoint
 from ckptmgr.run.history import STARTS, HistoryWriter, numbered
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing, is_original, order_in_name
-from ckptmgr.run.records import FILES, MANIFEST, File, Launch, Manifest, Order, Standing, Start, seal
+from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, Standing, Start, seal
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map
 
@@ -76,9 +76,7 @@ class RunWriter:
             return False
         return True
 
-    def next_start(
-        self, listing: Listing, parent: Checkpoint | None, requests: Collection[str] = (), launch: Launch | None = None
-    ) -> Start:
+    def next_start(self, listing: Listing, parent: Checkpoint | None, **fields: Any) -> Start:
         """The record of continuing from `parent`, one of this run's checkpoints, or from nothing."""
         known = listing.checkpoints[-1].manifest if listing.checkpoints else listing.start
         return Start(
@@ -88,8 +86,7 @@ class RunWriter:
             step=parent.step if parent else 0,
             parent=parent.digest if parent else None,
             lineage={**parent.manifest.lineage, parent.order[0]: parent.order[1]} if parent else {},
-            requests=tuple(requests),
-            launch=launch,
+            **fields,
         )
 
     def begin(self, start: Start) -> None:
