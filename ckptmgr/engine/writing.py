@@ -47,7 +47,7 @@ def write_snapshot(
     scratch = Scratch()
 
     def store(file: File, data: Bytes, finite: bool = True) -> Written:
-        reused = earlier is not None and _reuse(file, earlier, directory, scratch)
+        reused = earlier is not None and reuse_file(file, earlier, directory, scratch)
         if not reused:
             directory.write(file.name, data)
         progress()
@@ -80,7 +80,7 @@ def write_snapshot(
     return Written(files, all(result.finite for result in results), sum(result.sent for result in results))
 
 
-def _reuse(file: File, earlier: Earlier, directory: Store, scratch: Scratch) -> bool:
+def reuse_file(file: File, earlier: Earlier, directory: Store, scratch: Scratch) -> bool:
     if file.size < _REUSE_FROM or file not in earlier.files:
         return False
     try:
