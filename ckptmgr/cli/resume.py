@@ -1,0 +1,199 @@
+"""`ckptmgr resume`: start a run's command again, pointed at that run."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import msgspec
+import typer
+
+from ckptmgr.cli import words
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, is_run, no_run, parse_step, parse_storage, store_at
+from ckptmgr.cli.terminal import complain, say
+from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, OptionError
+from ckptmgr.redact import SECRET, redact_text
+from ckptmgr.run import Checkpoint, Listing
+from ckptmgr.run.history import read_starts
+from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
+from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.run.records import Launch
+from ckptmgr.storage import Store, reporting
+
+if TYPE_CHECKING:
+    from ckptmgr.interop.source import Source
+
+
+def resume(
+    run: RunArgument,
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]", hidden=True)] = None,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="WHICH", help="Roll back to a step, best, or a checkpoint. Deletes nothing."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be run.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Run a command that you did not start yourself.")] = False,
+    allow_pickle: AllowPickle = False,
+    storage: Storage = None,
+) -> None:
+    """Continue a run, with the command that started it.
+
+    The recorded command runs in its own directory, without a shell. A COMMAND given instead runs here. With one, RUN
+    may also be another tool's run or training file.
+
+    \b
+    Example:
+      ckptmgr resume runs/exp
+      ckptmgr resume runs/exp --from best
+      ckptmgr resume old_run/ -- python train.py --epochs 300
+    """
+    store = store_at(run, storage)
+    launch = None
+    if listing := _run_at(store):
+        with reporting(f"read {listing.store}"):
+            launch = next((record.launch for record in read_starts(listing.store) if record.launch), None)
+        redirect = _announce_rollback(listing, start, storage) if start not in (None, "last") else _announce(listing)
+        if launch:
+            redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, named=launch.named)
+    else:
+        redirect = _announce_foreign(store, start, storage, allow_pickle)
+
+    if command:
+        directory, trusted = os.getcwd(), True
+    else:
+        launch = _runnable(
+            launch, words.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
+        )
+        command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
+    say(("  command    ", "dim"), words.command_line(command))
+    say(("  directory  ", "dim"), directory)
+    if dry_run:
+        return
+    if not trusted:
+        _ask()
+    _become(command, directory, redirect)
+
+
+def _run_at(store: Store) -> Listing | None:
+    """The run, which its last checkpoint may stand for."""
+    checkpoint = enclosing_checkpoint(store)
+    listing = Listing.read(checkpoint.store.split()[0] if checkpoint else store)
+    if checkpoint is None:
+        return listing if is_run(listing) else None
+    if not listing.start or checkpoint.path not in (item.path for item in listing.checkpoints):
+        return None
+    if checkpoint != listing.last:
+        again = ["ckptmgr", "resume", words.place(listing.store), "--from", checkpoint.store.split()[1]]
+        raise OptionError(f"That is not its run's last checkpoint. To roll back to it: {words.command_line(again)}")
+    return listing
+
+
+def _announce(listing: Listing) -> Redirect:
+    if listing.checkpoints or listing.unreadable:
+        _say_resuming(listing, _newest_whole(listing))
+    else:
+        say("Starting ", (words.place(listing.store), "bold"), " again: it has no checkpoint yet.")
+    return Redirect(run=listing.store.url)
+
+
+def _newest_whole(listing: Listing) -> Checkpoint:
+    """By the sizes of its files. The trainer checks their contents as it reads them."""
+    last = listing.select("last")
+    problems = listing.unreadable_after(last.order)
+    for checkpoint in reversed(listing.current):
+        if checkpoint is last or (checkpoint.order < last.order and not checkpoint.diverged):
+            if not (damage := checkpoint.damage(read=False)):
+                for problem in problems:
+                    complain(f"{problem}. Passing over that checkpoint.")
+                return checkpoint
+            problems.append(damage[0])
+    raise DamagedError(f"{listing.store} has no whole checkpoint to resume from: {problems[0]}.")
+
+
+def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Redirect:
+    step = parse_step(start)
+    which = start if step is None else step
+    if step is not None or start == "best":
+        checkpoint = listing.select(which)
+    else:
+        named = (item for item in listing.checkpoints if item.store.split()[1] == start.rstrip("/"))
+        found = next(named, None) or enclosing_checkpoint(store_at(start, storage))
+        if found is None:
+            raise OptionError(f"--from takes a step, best or a checkpoint, and there is no checkpoint at {start}.")
+        checkpoint, which = found, found.path
+    if damage := checkpoint.damage(read=False):
+        raise DamagedError(f"{damage[0]}. Choose another checkpoint.")
+    _say_resuming(listing, checkpoint)
+    own = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
+    if later := [item for item in listing.current if not own or item.order > checkpoint.order]:
+        say(f"This sets aside {words.counted(len(later), 'later checkpoint')} and deletes none.")
+    return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
+
+
+def _announce_foreign(store: Store, start: str | None, storage: str | None, allow_pickle: bool) -> Redirect:
+    parent, name = store.split()
+    with reporting(f"list {parent}"):
+        if not store.list() and parent.list().get(name) is None:
+            raise no_run(store)
+    from ckptmgr.interop.resolve import use_source
+
+    def announce(source: "Source") -> None:
+        if not source.resumable:
+            raise CheckpointError(
+                f"{store} holds weights but no training state. Start a new run from it with the option init_from."
+            )
+        if start:
+            raise OptionError(f"--from is for ckptmgr's own runs. In place of {store}, give the file to resume from.")
+        name = (words.place(source.location), "bold")
+        say("Resuming from ", name, f", a {source.kind}, at {words.position(source.standing)}.")
+        say("It stays as it is: the script saves to a run of its own.")
+
+    try:
+        use_source(store.url, announce, storage_options=parse_storage(storage), allow_pickle=allow_pickle)
+    except NotFoundError:
+        raise no_run(store) from None
+    return Redirect(resume=store.url)
+
+
+def _say_resuming(listing: Listing, checkpoint: Checkpoint) -> None:
+    where = f"{words.position(checkpoint.manifest)}, saved {words.age(checkpoint.manifest.created)} ago"
+    say("Resuming ", (words.place(listing.store), "bold"), f" from {where}.")
+
+
+def _runnable(launch: Launch | None, typed: str) -> Launch:
+    if launch is None or not launch.command:
+        problem = "No command was recorded"
+    elif SECRET in redact_text(words.command_line(launch.command)):  # so what is shown is always all that is run
+        problem = f"A secret was left out of the recorded command ({words.command_line(launch.command)})"
+    elif not os.path.isdir(launch.directory):
+        problem = f"The command ({words.command_line(launch.command)}) ran in {launch.directory}, which is not here"
+    else:
+        return launch
+    raise CheckpointError(f"{problem}. Give the command to run: {typed} -- COMMAND")
+
+
+def _ask() -> None:
+    """A run may come from anywhere, and so may the command in it."""
+    doubt = "You have not started this command on this machine before."
+    if not sys.stdin.isatty():
+        raise CheckpointError(f"{doubt} If you trust it, add --yes.")
+    typer.confirm(f"{doubt} Run it?", default=False, abort=True, err=True)
+
+
+def _become(command: Sequence[str], directory: str, redirect: Redirect) -> NoReturn:
+    """Replace this process, so that signals and the exit code are the trainer's own."""
+    environment = {**os.environ, "PWD": directory, REDIRECT: msgspec.json.encode(redirect).decode()}
+    try:
+        os.chdir(directory)
+        if sys.platform == "win32":  # exec there returns to the shell at once
+            signal.signal(signal.SIGINT, lambda *_: None)
+            sys.exit(subprocess.call(command, env=environment))
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], list(command), environment)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise CheckpointError(f"Cannot run {command[0]}: {reason}. Give the command to run after --.") from error

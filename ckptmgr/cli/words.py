@@ -1,0 +1,65 @@
+"""Numbers, times and places as people read them."""
+
+import math
+import os
+import shlex
+import time
+from collections.abc import Sequence
+
+from ckptmgr.redact import redact_command
+from ckptmgr.run.records import Standing
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 99.95 else f"{count:.1f} {unit}"
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if 0.01 <= abs(value) < 100 or value == 0 else f"{value:.5g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def age(created: float) -> str:
+    seconds = max(0.0, time.time() - created)
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def position(standing: Standing) -> str:
+    """Such as `step 1,200 (3 epochs done, val/acc 0.9100)`."""
+    details = [f"{counted(standing.epoch + 1, 'epoch')} done"] if standing.epoch >= 0 else []
+    if standing.monitor in standing.metrics:
+        details.append(f"{standing.monitor} {number(float(standing.metrics[standing.monitor]))}")
+    return f"step {standing.step:,}" + (f" ({', '.join(details)})" if details else "")
+
+
+def place(location: object) -> str:
+    """A path below the current directory is shortened."""
+    return str(location).removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else str(location)
+
+
+def command_line(arguments: Sequence[str]) -> str:
+    return shlex.join(redact_command(arguments))
+
+
+def sparkline(values: Sequence[float], width: int = 40) -> str:
+    """A value that is not finite shows as `!`."""
+    count = min(width, len(values))
+    shown = [values[(i + 1) * len(values) // count - 1] / 2 for i in range(count)]  # halved, so no span overflows
+    finite = [value for value in shown if math.isfinite(value)]
+    low, high = min(finite, default=0), max(finite, default=0)
+    return "".join(
+        "!" if not math.isfinite(value) else _BARS[round(7 * ((value - low) / (high - low))) if high > low else 3]
+        for value in shown
+    )
