@@ -39,6 +39,8 @@ class Tree(TypedDict, total=False):
     """What must not change unnoticed on resume."""
     loop: dict[str, Any]
     """What an exact resume needs beyond the rest: the data position, pending gradients and running metrics."""
+    carried: dict[str, Any]
+    """Keys of a foreign file that mean nothing here. `load` and `convert` hand them on; a release does not."""
 
 
 @dataclass
@@ -70,7 +72,7 @@ class Source:
         """The flat dict that `load` returns, with LibreYOLO's meanings."""
         tree, standing, best = self.tree, self.standing, self.standing.best
         live = self.in_network(tree["model"])
-        flat = {**tree.get("metadata", {}), "model": live}
+        flat = {**tree.get("carried", {}), **tree.get("metadata", {}), "model": live}
         if self.resumable:
             flat |= {
                 "epoch": standing.epoch,
