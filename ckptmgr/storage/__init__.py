@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ckptmgr.storage.driver import needing_driver
 from ckptmgr.storage.local import LocalStore
 from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, aligned_buffer, padded, reporting
 
@@ -29,6 +30,13 @@ def open_store(location: Location, storage_options: StorageOptions = None) -> St
     url = os.fspath(location)
     if "://" not in url or url.startswith(("file://", "local://")):
         return LocalStore(os.path.abspath(os.path.expanduser(url.split("://", 1)[-1])))
-    from ckptmgr.storage.remote import RemoteStore  # fsspec is slow to import, and local commands should be instant
+    protocol = url.split("://")[0]
+    with reporting(f"open {url}"), needing_driver(protocol):
+        # Imported late: drivers are slow to import, and local commands should be instant.
+        if protocol in ("s3", "s3a"):
+            from ckptmgr.storage.s3 import S3Store
 
-    return RemoteStore.connect(url, storage_options or {})
+            return S3Store.connect(url, storage_options or {})
+        from ckptmgr.storage.remote import RemoteStore
+
+        return RemoteStore.connect(url, storage_options or {})

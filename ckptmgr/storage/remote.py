@@ -1,54 +1,65 @@
 """A directory on any fsspec file system. Only calls that take names literally are used: the others expand `* ? [`."""
 
+import io
+import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import fsspec
 
-from ckptmgr.errors import StorageError
-from ckptmgr.storage.store import Bytes, Store, reporting
+from ckptmgr.storage.driver import PRIVATE, Driver
+from ckptmgr.storage.store import Bytes, Store
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_BUCKETS = {*_EXTRAS, "az", "abfs", "abfss", "oss"}
+_BUCKETS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
+_ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # two threads would take each other's replies
+_turns = threading.Lock()
+_PIECE = 1 << 20
 
 
 class RemoteStore(Store):
-    threads = 8
+    threads = 16
 
-    def __init__(self, fs: Any, path: str, url: str) -> None:
-        self.fs, self.path, self.url = fs, path.rstrip("/"), url.rstrip("/")
-        # A bucket has no directories, and asking for one would try to create the bucket.
-        self._has_directories = url.split("://")[0] not in _BUCKETS
+    def __init__(self, driver: Driver, path: str, url: str) -> None:
+        self.driver, self.path, self.url = driver, path, url
 
     @classmethod
     def connect(cls, url: str, options: Mapping[str, Any]) -> "RemoteStore":
         protocol = url.split("://")[0]
-        with reporting(f"open {url}"):
-            try:
-                # A shared instance would answer from listings that it cached for someone else.
-                private = {"skip_instance_cache": True, "use_listings_cache": False}
-                fs, path = fsspec.core.url_to_fs(url, **{**options, **private})
-            except ImportError as error:
-                advice = f"Install ckptmgr's extra [{_EXTRAS[protocol]}]." if protocol in _EXTRAS else str(error)
-                raise StorageError(f"There is no driver for {protocol}:// URLs. {advice}") from error
-        return cls(fs, path, url)
+        # In a URL with one protocol, `::` is part of a name. fsspec would take it for a chain of file systems.
+        chained = "::" in protocol or url.count("://") > 1
+        driver = Driver(protocol, partial(_connect, url if chained else url.split("::")[0], dict(options)))
+        path = driver.fs._strip_protocol(url)
+        if chained:
+            path = fsspec.core.url_to_fs(url, **{**options, **PRIVATE})[1]
+        elif protocol == "memory":  # which leaves a name with `::` unrooted
+            path = "/" + path.lstrip("/")
+        return cls(driver, path.rstrip("/"), _trimmed(url))
 
     def __truediv__(self, name: str) -> "RemoteStore":
-        return RemoteStore(self.fs, self._path(name), f"{self.url}/{name}")
+        return type(self)(self.driver, self._path(name), f"{self.url}{'' if self.url.endswith('/') else '/'}{name}")
 
     def _path(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        with _turns if self.driver.protocol in _ONE_CONNECTION else nullcontext():
+            return getattr(self.driver.fs, method)(*arguments, **keywords)
+
     def split(self) -> tuple["RemoteStore", str]:
         parent, _, name = self.path.rpartition("/")
-        return RemoteStore(self.fs, parent, self.url.removesuffix(name)), name
+        return type(self)(self.driver, parent, _trimmed(self.url.removesuffix(name))), name
 
     def list(self) -> dict[str, int | None]:
         try:
-            entries = self.fs.ls(self.path, detail=True)
-        except FileNotFoundError:
+            entries = self._call("ls", self.path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
             return {}
+        except KeyError as error:
+            if not str(error.args[0]).startswith(self.path):
+                raise
+            return self.list()  # memory:// trips over a file that another thread has just removed
         return {
             entry["name"].rstrip("/").rpartition("/")[2]: None if entry["type"] == "directory" else entry["size"]
             for entry in entries
@@ -58,18 +69,18 @@ class RemoteStore(Store):
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         if stop is not None and stop <= start:
             return b""
-        data: bytes = self.fs.cat_file(self._path(name), start=start or None, end=stop)
+        data: bytes = self._call("cat_file", self._path(name), start=start or None, end=stop)
         return data
 
     def write(self, name: str, data: Bytes) -> None:
-        self.fs.pipe_file(self._path(name), bytes(data))
+        self._call("pipe_file", self._path(name), _as_bytes(data))
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
         if not exclusive:
             self.write(name, data)
             return
         try:
-            self.fs.pipe_file(self._path(name), data, mode="create")
+            self._write_new(name, data)
         except OSError as error:
             # Servers name a conflict in several ways, and a retry can conflict with our own first try.
             try:
@@ -79,25 +90,47 @@ class RemoteStore(Store):
             if present != data:
                 raise FileExistsError(self._path(name)) from error
 
+    def _write_new(self, name: str, data: bytes) -> None:
+        self._call("pipe_file", self._path(name), data, mode="create")
+
     def duplicate(self, name: str, source: Store) -> None:
         assert isinstance(source, RemoteStore)
-        self.fs.cp_file(source._path(name), self._path(name))
+        self._call("cp_file", source._path(name), self._path(name))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self.fs.rm_file(self._path(name))
+            self._call("rm_file", self._path(name))
 
     def create(self) -> None:
-        if self._has_directories:
-            self.fs.makedirs(self.path, exist_ok=True)
+        if self.driver.protocol not in _BUCKETS:  # there are no directories, and asking would create the bucket
+            self._call("makedirs", self.path, exist_ok=True)
 
     def discard(self) -> None:
-        if self._has_directories:
+        if self.driver.protocol not in _BUCKETS:
             with suppress(OSError):
-                self.fs.rmdir(self.path)
+                self._call("rmdir", self.path)
 
     def sync(self) -> None:
         """An object is durable once its upload has been acknowledged."""
 
     def lock(self) -> Callable[[], None]:
         return lambda: None
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> Any:
+    return fsspec.core.url_to_fs(url, **{**options, **PRIVATE})[0]
+
+
+def _trimmed(url: str) -> str:
+    protocol, _, rest = url.partition("://")
+    return f"{protocol}://{rest.rstrip('/')}"
+
+
+def _as_bytes(data: Bytes) -> bytes:
+    """Copied piece by piece, since `bytes(data)` would keep the training thread from the GIL throughout."""
+    if isinstance(data, bytes):
+        return data
+    buffer = io.BytesIO()
+    for start in range(0, len(data), _PIECE):
+        buffer.write(data[start : start + _PIECE])
+    return buffer.getvalue()

@@ -105,6 +105,12 @@ def reporting(action: str, advice: str = "") -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise StorageError(
-            redact_text(f"Cannot {action}: {type(error).__name__}: {error}. {advice}").strip()
-        ) from error
+        message = redact_text(f"Cannot {action}: {type(error).__name__}: {error}".removesuffix(".") + f". {advice}")
+        raise StorageError(message.strip()) from (None if _shows_secret(error) else error)
+
+
+def _shows_secret(error: BaseException | None) -> bool:
+    """Whether a traceback of the error would."""
+    if error is None:
+        return False
+    return redact_text(str(error)) != str(error) or _shows_secret(error.__cause__ or error.__context__)

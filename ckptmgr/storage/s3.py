@@ -1,0 +1,105 @@
+"""A prefix in an S3 bucket. s3fs supplies the configured client, and each operation is a request on a literal key."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ckptmgr.errors import OptionError
+from ckptmgr.storage.remote import RemoteStore
+from ckptmgr.storage.s3_client import RefusedError, call, checksum_algorithm, download, s3_driver, upload
+from ckptmgr.storage.store import Bytes, Store
+from ckptmgr.threads import parallel_map
+
+PART_BYTES = 32 << 20
+_MAX_PARTS = 10_000
+
+
+class S3Store(RemoteStore):
+    @classmethod
+    def connect(cls, url: str, options: Mapping[str, Any]) -> "S3Store":
+        protocol, _, path = url.partition("://")
+        path = path.strip("/")
+        if "@" in path.partition("/")[0] or (":" in path.partition("/")[0] and not path.startswith("arn:")):
+            raise OptionError(
+                f"An {protocol}:// URL starts with the bucket's name. Give keys and the endpoint in the environment"
+                " or in storage_options."
+            )
+        if not path:
+            raise OptionError(f"{url} names no bucket.")
+        return cls(s3_driver(options), path, f"{protocol}://{path}")
+
+    def _object(self, name: str) -> dict[str, str]:
+        bucket = self.driver.fs.split_path(self.path)[0]  # an access point's name has a slash of its own
+        return {"Bucket": bucket, "Key": self._path(name)[len(bucket) + 1 :]}
+
+    def list(self) -> dict[str, int | None]:
+        if not self.path:
+            return {}
+        bucket, prefix = self._object("").values()
+        found: dict[str, int | None] = {}
+        further: dict[str, str] = {}
+        while True:
+            page = call(self.driver, "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **further)
+            if "IsTruncated" not in page:  # as from a gateway's own web page, which must not pass for an empty run
+                raise OSError("The server's reply is not a listing")
+            found |= {item["Key"][len(prefix) :]: item["Size"] for item in page.get("Contents", ())}
+            found |= {item["Prefix"][len(prefix) : -1]: None for item in page.get("CommonPrefixes", ())}
+            if not page["IsTruncated"]:
+                found.pop("", None)  # the marker that a web console makes for a folder
+                return found
+            further = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
+        if stop is not None and stop <= start:
+            return b""
+        if not self.path:
+            raise FileNotFoundError(name)
+        span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+        try:
+            return download(self.driver, scratch, **self._object(name), **span)
+        except RefusedError as error:
+            if error.status == 416:  # the range starts past the end
+                return b""
+            raise
+
+    def write(self, name: str, data: Bytes) -> None:
+        if len(data) < 2 * PART_BYTES:
+            upload(self.driver, "put_object", data, **self._object(name))
+        else:
+            self._write_in_parts(name, memoryview(data))
+
+    def _write_in_parts(self, name: str, data: memoryview) -> None:
+        size, algorithm = max(PART_BYTES, -(-len(data) // _MAX_PARTS)), checksum_algorithm(self.driver)
+        target = self._object(name)
+        target["UploadId"] = call(self.driver, "create_multipart_upload", **target, **algorithm)["UploadId"]
+
+        def send(number: int) -> dict[str, Any]:
+            part = data[(number - 1) * size : number * size]
+            reply = upload(self.driver, "upload_part", part, **target, PartNumber=number)
+            return {"PartNumber": number, **{key: reply[key] for key in ("ETag", "ChecksumCRC32") if key in reply}}
+
+        try:
+            parts = parallel_map(send, range(1, -(-len(data) // size) + 1), self.threads)
+            call(self.driver, "complete_multipart_upload", **target, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(OSError):
+                call(self.driver, "abort_multipart_upload", **target)
+            raise
+
+    def _write_new(self, name: str, data: bytes) -> None:
+        try:
+            upload(self.driver, "put_object", data, **self._object(name), IfNoneMatch="*")
+        except RefusedError as error:
+            if error.status != 501:  # a server without conditional writes
+                raise
+            if name in self.list():
+                raise FileExistsError(self._path(name)) from None
+            self.write(name, data)
+
+    def duplicate(self, name: str, source: Store) -> None:
+        assert isinstance(source, S3Store)
+        call(self.driver, "copy_object", **self._object(name), CopySource=source._object(name))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            call(self.driver, "delete_object", **self._object(name))
