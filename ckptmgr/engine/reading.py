@@ -35,7 +35,7 @@ class Reader:
             raise DamagedError("; ".join(problems[:5]))
         self.checkpoint = checkpoint
         self.parts = read_index(checkpoint)
-        self._scratch = Scratch()
+        self.scratch = Scratch()
         self._tensors = [
             LazyTensor(self, (part, record), TORCH_DTYPES[record.dtype], record.shape)
             for part in self.parts
@@ -100,7 +100,7 @@ class Reader:
     def _read_span(self, file: File, copies: list[_Copy]) -> None:
         start = copies[0].first // CHUNK * CHUNK
         stop = min(file.size, -(-max(copy.last for copy in copies) // CHUNK) * CHUNK)
-        with self._scratch.borrow(stop - start) as buffer:
+        with self.scratch.borrow(stop - start) as buffer:
             data = self.checkpoint.read(file, start, stop, buffer)
             raw = as_tensor(data)
             dtypes = {copy.stored.dtype for copy in copies}
