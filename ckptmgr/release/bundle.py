@@ -1,0 +1,102 @@
+"""A directory release before it has a place, and which of a place's files are ours to replace."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from ckptmgr.errors import DamagedError, InUseError, listed
+from ckptmgr.release.formats import ENTRIES, is_marked
+from ckptmgr.release.output import Producer, constant, new_file, pump, read_back, write_file
+from ckptmgr.run.provenance import PROVENANCE, Provenance, fingerprint, read_provenance
+from ckptmgr.storage import Store
+
+
+@dataclass(frozen=True)
+class Bundle:
+    files: dict[str, Producer]
+    """The entry, which loaders look for, is the last."""
+    provenance: Provenance
+    """Without the files' hashes."""
+
+    @property
+    def entry(self) -> str:
+        return next(reversed(self.files))
+
+    def write(self, directory: Store | None) -> Provenance:
+        """Write and read back every file. The entry appears last. With no directory, only find the hashes."""
+        *others, entry = self.files
+        written = {name: write_file(directory, name, self.files[name]) for name in others}
+        if directory:
+            read_back(directory, written)
+        with new_file(directory, entry) as sink:
+            last = {entry: pump(self.files[entry], sink)}
+            hashes = {name: file.fingerprint for name, file in sorted((written | last).items())}
+            provenance = msgspec.structs.replace(self.provenance, files=hashes)
+            text = msgspec.json.format(msgspec.json.encode(provenance)) + b"\n"
+            last[PROVENANCE] = write_file(directory, PROVENANCE, constant(text))
+        if directory:
+            read_back(directory, last)
+        return provenance
+
+    def is_in(self, directory: Store) -> bool:
+        """Whether this very release is there already, whole."""
+        found, sizes = provenance_in(directory), directory.list()
+        return (
+            found is not None
+            and (found.step, found.parent) == (self.provenance.step, self.provenance.parent)
+            and found.files.keys() == self.files.keys()
+            and found == self.write(None)
+            and all(fingerprint(directory, name, sizes.get(name) or 0) == file for name, file in found.files.items())
+        )
+
+    def beside(self, directory: Store, foreign: set[str]) -> "Bundle":
+        """This release, less the files that someone has already put there. It fails if theirs are in its way."""
+        sizes = directory.list()
+        same = {
+            name
+            for name in foreign & self.files.keys()
+            if not _holds_weights(name)
+            and (size := sizes.get(name)) is not None
+            and fingerprint(directory, name, size) == write_file(None, name, self.files[name]).fingerprint
+        }
+        if in_the_way := sorted(foreign & {*self.files, *ENTRIES, PROVENANCE} - same):
+            raise InUseError(
+                f"{directory} holds {listed(in_the_way)}, which ckptmgr did not write as they are, and will not "
+                "replace. Move them, or choose another destination."
+            )
+        return replace(self, files={name: file for name, file in self.files.items() if name not in same})
+
+
+def provenance_in(directory: Store) -> Provenance | None:
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError):
+        return read_provenance(directory)
+    return None
+
+
+def own_files(directory: Store) -> set[str]:
+    """What an earlier release put there. A small file that has been edited since then is its editor's."""
+    provenance, sizes = provenance_in(directory), directory.list()
+    if provenance is None:
+        return set()
+    return {PROVENANCE} | {
+        name
+        for name, recorded in provenance.files.items()
+        if (size := sizes.get(name)) is not None
+        and (_holds_weights(name) or fingerprint(directory, name, size) == recorded)
+    }
+
+
+def require_replaceable(directory: Store, name: str) -> bool:
+    """Whether there is a file of this name. Unless it is empty or an earlier release, that is an error."""
+    size = directory.list().get(name, -1)
+    if size is None or (size > 0 and not is_marked(directory, name, size)):
+        raise InUseError(
+            f"{directory / name} exists and is not a release that ckptmgr wrote, so it will not be replaced. "
+            "Move it, or choose another destination."
+        )
+    return size >= 0
+
+
+def _holds_weights(name: str) -> bool:
+    return name in ENTRIES or (name.startswith("model-") and name.endswith(".safetensors"))

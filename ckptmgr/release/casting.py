@@ -1,0 +1,129 @@
+"""Weights as a stream of bytes: read in batches, cast, and checked for NaN and overflow."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from ckptmgr.engine.boxes import Box
+from ckptmgr.engine.lazy import Stored, read_boxes
+from ckptmgr.engine.shard import row_major
+from ckptmgr.engine.tensors import as_tensor, raw_bytes
+from ckptmgr.errors import CheckpointError, listed
+from ckptmgr.release.output import Write
+from ckptmgr.run.checkpoint import Progress
+from ckptmgr.storage import aligned_buffer
+
+BATCH_BYTES = 32 << 20
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+Batch = list[tuple[str, Box]]
+
+
+class CastOverflowError(CheckpointError):
+    """A finite value became infinite. After `Cast.spare_overflowing`, none does."""
+
+
+def is_plain_float(name: str, tensor: Stored) -> bool:
+    """False for integers, packed weights and the scales of quantization, which must stay exactly as they are."""
+    last = name.rpartition(".")[2]
+    return tensor.dtype in FLOATS and not last.startswith(("_q_", "weight_packed", "weight_block_"))
+
+
+class Cast:
+    def __init__(
+        self,
+        tensors: Mapping[str, Stored],
+        dtype: torch.dtype | None,
+        where: str,
+        *,
+        diverged: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Masks and observers hold infinities on purpose, so those are refused only in a `diverged` checkpoint."""
+        self.tensors = tensors
+        self.dtypes = {
+            name: dtype if dtype and is_plain_float(name, tensor) else tensor.dtype for name, tensor in tensors.items()
+        }
+        self.spared: list[str] = []
+        self._where, self._diverged, self._progress = where, diverged, progress
+        self._buffers = aligned_buffer(BATCH_BYTES), aligned_buffer(BATCH_BYTES)
+
+    def nbytes(self, name: str) -> int:
+        return math.prod(self.tensors[name].shape) * self.dtypes[name].itemsize
+
+    def ordered(self, names: Iterable[str]) -> list[str]:
+        """Wide dtypes first, which aligns every tensor without padding, and equal ones together, for full batches."""
+        return sorted(names, key=lambda name: (-self.dtypes[name].itemsize, *map(str, self._route(name))))
+
+    def write(self, names: Iterable[str], write: Write) -> None:
+        for batch in self._batches(names):
+            values, overflowing = self._convert(batch)
+            if overflowing:
+                raise CastOverflowError(listed(overflowing))
+            write(raw_bytes(values))
+            if self._progress:
+                self._progress(values.nbytes)
+
+    def spare_overflowing(self) -> None:
+        """Find every tensor that its new dtype cannot hold, and leave it in its own."""
+        changing = self.ordered(name for name, tensor in self.tensors.items() if self.dtypes[name] != tensor.dtype)
+        found = {name for batch in self._batches(changing) for name in self._convert(batch)[1]}
+        self.spared = [name for name in self.tensors if name in found]
+        self.dtypes |= {name: self.tensors[name].dtype for name in found}
+
+    def _route(self, name: str) -> tuple[torch.dtype, torch.dtype]:
+        return self.dtypes[name], self.tensors[name].dtype
+
+    def _batches(self, names: Iterable[str]) -> Iterator[Batch]:
+        for route, group in itertools.groupby(names, self._route):
+            room = limit = BATCH_BYTES // max(dtype.itemsize for dtype in route)
+            batch: Batch = []
+            for name in group:
+                for box in Box.whole(self.tensors[name].shape).cut(limit):
+                    if box.volume > room:
+                        yield batch
+                        batch, room = [], limit
+                    if box.volume:
+                        batch.append((name, box))
+                        room -= box.volume
+            if batch:
+                yield batch
+
+    def _convert(self, batch: Batch) -> tuple[Tensor, list[str]]:
+        """The values in their new dtype, which last until the next batch, and the tensors that overflowed."""
+        new, old = self._route(batch[0][0])
+        offsets = [0, *itertools.accumulate(box.volume for _, box in batch)]
+        before, after = (
+            as_tensor(buffer).view(dtype)[: offsets[-1]]
+            for buffer, dtype in zip(self._buffers, (old, new), strict=True)
+        )
+        read_boxes(
+            (self.tensors[name], box, before.as_strided(box.size, row_major(box.size), offset))
+            for (name, box), offset in zip(batch, offsets, strict=False)
+        )
+        after = before if new == old else after.copy_(before)
+        if _surely_finite(after):
+            return after, []
+        spans = [(name, slice(*span)) for (name, _), span in zip(batch, itertools.pairwise(offsets), strict=True)]
+        suspects = [(name, span) for name, span in spans if not _surely_finite(after[span])]
+        self._refuse("NaN", [name for name, span in suspects if after[span].isnan().any()])
+        if self._diverged and old in FLOATS:
+            self._refuse("infinities", [name for name, span in suspects if before[span].isinf().any()])
+        if new == old:
+            return after, []
+        return after, [name for name, span in suspects if (after[span].isinf() & before[span].isfinite()).any()]
+
+    def _refuse(self, what: str, names: list[str]) -> None:
+        if names:
+            raise CheckpointError(
+                f"{self._where} has {what} in {listed(dict.fromkeys(names))}, so nothing was released. "
+                "Choose a checkpoint from before the training diverged."
+            )
+
+
+def _surely_finite(values: Tensor) -> bool:
+    if values.dtype in FLOATS:
+        return all(math.isfinite(bound) for bound in torch.aminmax(values))
+    return values.dtype == torch.float4_e2m1fn_x2 or not (values.is_floating_point() or values.is_complex())

@@ -1,0 +1,147 @@
+"""Writing a file of any size through a few buffers, hashed on its way, and reading it back."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptmgr.errors import StorageError
+from ckptmgr.run.checkpoint import Scratch
+from ckptmgr.run.provenance import Fingerprint
+from ckptmgr.run.records import CHUNK, digest
+from ckptmgr.storage import ALIGNMENT, Bytes, LocalStore, Store, aligned_buffer
+from ckptmgr.storage.local import _directly
+from ckptmgr.threads import parallel_map, spawn
+
+Write = Callable[[Bytes], object]
+Producer = Callable[[Write], None]
+"""Passes a file's bytes, in order, to the function that it is given."""
+_BLOCK = 2 * CHUNK
+_BLOCKS = 5
+
+
+class Written(NamedTuple):
+    fingerprint: Fingerprint
+    blocks: list[str]
+    """A fast hash of each block, for reading back in parallel."""
+
+
+def constant(data: bytes) -> Producer:
+    def produce(write: Write) -> None:
+        write(data)
+
+    return produce
+
+
+@contextmanager
+def new_file(store: Store | None, name: str) -> Iterator[Write]:
+    """A file that is durable at the end of the block, and on an object store only then appears. None keeps nothing."""
+    if store is None:
+        yield lambda _: None
+    elif isinstance(store, LocalStore):
+        with open(os.path.join(store.url, name), "xb", buffering=0) as file:
+
+            def write(data: Bytes) -> None:
+                view = memoryview(data)
+                done = _directly(file.fileno(), file.write, view) if len(view) % ALIGNMENT == 0 else 0
+                while done < len(view):
+                    done += file.write(view[done:])
+
+            yield write
+            os.fsync(file.fileno())
+    else:
+        from ckptmgr.storage.remote import RemoteStore
+
+        assert isinstance(store, RemoteStore)
+        upload = store.driver.fs.open(f"{store.path}/{name}", "wb")
+        try:
+            yield upload.write
+        except BaseException:
+            with suppress(Exception):
+                upload.discard()
+            with suppress(AttributeError):
+                upload.closed = True  # or collecting it would commit what was sent so far
+            raise
+        upload.close()
+
+
+def pump(produce: Producer, sink: Write) -> Written:
+    """Produce, hash and write at the same time, each on its own thread."""
+    free: SimpleQueue[memoryview] = SimpleQueue()
+    to_hash: SimpleQueue[memoryview] = SimpleQueue()
+    to_write: SimpleQueue[memoryview] = SimpleQueue()
+    memory, end = aligned_buffer(_BLOCKS * _BLOCK), memoryview(b"")
+    for start in range(0, len(memory), _BLOCK):
+        free.put(memory[start : start + _BLOCK])
+    sha256, blocks = hashlib.sha256(), list[str]()
+    errors: list[BaseException] = []
+    block, filled, size = free.get(), 0, 0
+
+    def stage(source: SimpleQueue[memoryview], action: Write, target: SimpleQueue[memoryview]) -> None:
+        while item := source.get():
+            try:
+                if not errors:
+                    action(item)
+            except BaseException as error:
+                errors.append(error)
+            target.put(item)
+        target.put(end)
+
+    def hash_block(item: Bytes) -> None:
+        sha256.update(item)
+        blocks.append(digest(item))
+
+    def write(data: Bytes) -> None:
+        nonlocal block, filled, size
+        rest = np.frombuffer(data, np.uint8)  # NumPy copies outside the GIL
+        while len(rest):
+            if errors:
+                raise errors[0]
+            count = min(len(rest), _BLOCK - filled)
+            np.frombuffer(block, np.uint8, count, filled)[:] = rest[:count]
+            rest, filled, size = rest[count:], filled + count, size + count
+            if filled == _BLOCK:
+                to_hash.put(block)
+                block, filled = free.get(), 0
+
+    threads = [spawn(lambda: stage(to_hash, hash_block, to_write)), spawn(lambda: stage(to_write, sink, free))]
+    try:
+        produce(write)
+        to_hash.put(block[:filled])
+    except BaseException as error:
+        errors.append(error)
+    to_hash.put(end)
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]  # the first is the cause: torch.save turns a failed write into an error of its own
+    return Written(Fingerprint(size, sha256.hexdigest()), blocks)
+
+
+def write_file(store: Store | None, name: str, produce: Producer) -> Written:
+    with new_file(store, name) as sink:
+        return pump(produce, sink)
+
+
+def read_back(store: Store, files: Mapping[str, Written]) -> None:
+    sizes, scratch = store.list(), Scratch()
+
+    def require(sound: bool, name: str) -> None:
+        if not sound:
+            raise StorageError(f"{store}/{name} does not read back as it was written, so it was not released.")
+
+    def check(job: tuple[str, int]) -> None:
+        name, position = job
+        start, written = position * _BLOCK, files[name]
+        with scratch.borrow(_BLOCK) as buffer:
+            data = store.read(name, start, min(start + _BLOCK, written.fingerprint.size), buffer)
+            require(digest(data) == written.blocks[position], name)
+
+    for name, written in files.items():
+        require(sizes.get(name) == written.fingerprint.size, name)
+    jobs = [(name, position) for name, written in files.items() for position in range(len(written.blocks))]
+    parallel_map(check, jobs, store.threads)

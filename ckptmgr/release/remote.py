@@ -1,0 +1,91 @@
+"""Putting a release in place on an object store, where a file appears whole and a directory cannot be swapped."""
+
+import re
+from contextlib import suppress
+
+import msgspec
+
+from ckptmgr.errors import InUseError, listed
+from ckptmgr.release.bundle import Bundle, require_replaceable
+from ckptmgr.release.output import Producer, read_back, write_file
+from ckptmgr.run.provenance import PROVENANCE
+from ckptmgr.run.records import parse
+from ckptmgr.storage import Store
+
+PENDING = ".ckptmgr-publish"
+"""Lists what an upload is about to write, the entry last, so that the next one can tell debris from others' files."""
+
+
+def place_file(target: Store, produce: Producer) -> None:
+    directory, name = target.split()
+    # An earlier release is replaced only by a copy, on the server, of a file that has been read back.
+    aside = directory / f".{name}{PENDING}"
+    first = aside if require_replaceable(directory, name) else directory
+    first.create()
+    try:
+        read_back(first, {name: write_file(first, name, produce)})
+    except BaseException:
+        with suppress(Exception):
+            first.remove(name)
+            aside.discard()
+        raise
+    if first is aside:
+        directory.duplicate(name, aside)
+    aside.remove(name)
+    aside.discard()
+
+
+def place_directory(target: Store, bundle: Bundle) -> None:
+    if present := _settle(target):
+        if bundle.is_in(target):
+            return
+        raise InUseError(
+            f"{target} is not empty: it holds {listed(present, 4)}. An object store cannot swap a directory, so a "
+            "release needs an empty prefix. Choose another destination."
+        )
+    _upload(target, bundle)
+
+
+def place_numbered(run: Store, name: str, bundle: Bundle) -> Store:
+    """To `name`, or else `name-2`, `name-3` and so on. The highest number is the newest."""
+    matches = (re.fullmatch(rf"{name}(?:-([1-9]\d*))?", entry) for entry in run.list())
+    number = max((int(match[1] or 1) for match in matches if match), default=1)
+    target = run / (name if number == 1 else f"{name}-{number}")
+    if _settle(target):
+        if bundle.is_in(target):
+            return target
+        target = run / f"{name}-{number + 1}"
+    _upload(target, bundle)
+    return target
+
+
+def _upload(target: Store, bundle: Bundle) -> None:
+    names = [PROVENANCE, *bundle.files]
+    target.create()
+    target.put(PENDING, msgspec.json.encode(names))
+    try:
+        bundle.write(target)
+    except BaseException:
+        with suppress(Exception):
+            _withdraw(target, names)
+        raise
+    target.remove(PENDING)
+
+
+def _settle(target: Store) -> list[str]:
+    """Clear up after an upload that was cut short. Returns what the prefix then holds."""
+    present = target.list()
+    if PENDING in present:
+        names = parse(target.read(PENDING), list[str], f"{target}/{PENDING}")
+        if names and names[-1] in present:  # it got as far as its entry, so someone may be using it
+            target.remove(PENDING)
+        else:
+            _withdraw(target, [name for name in names if name in present])
+        present = target.list()
+    return sorted(present)
+
+
+def _withdraw(target: Store, names: list[str]) -> None:
+    for name in (*reversed(names), PENDING):
+        target.remove(name)
+    target.discard()

@@ -1,0 +1,113 @@
+"""Copying a release, or another tool's files, to another place. Asking again continues an interrupted copy."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptmgr.errors import DamagedError, InUseError, NotFoundError, OptionError
+from ckptmgr.release.bundle import provenance_in
+from ckptmgr.release.formats import ENTRIES
+from ckptmgr.release.output import Write, read_back, write_file
+from ckptmgr.run.checkpoint import Progress, Scratch
+from ckptmgr.run.provenance import Fingerprint, fingerprint
+from ckptmgr.run.records import CHUNK
+from ckptmgr.run.transfer import require_apart
+from ckptmgr.storage import LocalStore, Store, reporting
+from ckptmgr.storage.local import TEMPORARY
+
+MAX_DEPTH = 16
+_BLOCK = 8 * CHUNK
+
+
+class FileCopy(NamedTuple):
+    source: Store
+    target: Store
+    size: int
+    expected: Fingerprint | None = None
+    """What the release that it belongs to says of it."""
+
+
+def plan_copy(source: Store, target: Store) -> list[FileCopy]:
+    """The files of a directory, or one file. The one that a loader opens first comes last."""
+    require_apart(source, target)
+    with reporting(f"list {source}"):
+        size = _size(source)
+        files = list(_walk(source, target, 0)) if size is None else [FileCopy(source, target, size)]
+    if not files:
+        raise NotFoundError(f"There is nothing at {source}.")
+    return sorted(files, key=lambda file: file.source.split()[1] in (*ENTRIES, ".metadata"))
+
+
+def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> None:
+    """Each file is read back, and appears whole or not at all. Nothing is overwritten."""
+    advance, scratch = progress or (lambda _: None), Scratch()
+    listings: dict[str, dict[str, int | None]] = {}
+    missing = []
+    for file in files:
+        directory, name = file.target.split()
+        with reporting(f"compare {file.source} with {file.target}"):
+            if directory.url not in listings:
+                listings[directory.url] = directory.list()
+            if name not in listings[directory.url]:
+                missing.append(file)
+            elif listings[directory.url][name] == file.size and _is_copy(file):
+                advance(2 * file.size)
+            else:
+                raise InUseError(f"{file.target} exists, and differs from {file.source}. Remove it, or copy elsewhere.")
+    for file in missing:
+        with reporting(f"copy {file.source} to {file.target}"):
+            _copy(file, scratch, advance)
+
+
+def _size(store: Store) -> int | None:
+    parent, name = store.split()
+    return None if store.list() else parent.list().get(name)
+
+
+def _walk(source: Store, target: Store, depth: int) -> Iterator[FileCopy]:
+    if depth > MAX_DEPTH:
+        raise OptionError(f"{source} lies over {MAX_DEPTH} directories deep. Does a link lead in a circle?")
+    sizes, provenance = source.list(), provenance_in(source)
+    expected = provenance.files if provenance else {}
+    for name in expected.keys() - sizes.keys():
+        raise DamagedError(f"{source}/{name} is missing")
+    for name, size in sorted(sizes.items()):
+        if size is None:
+            yield from _walk(source / name, target / name, depth + 1)
+        else:
+            yield FileCopy(source / name, target / name, size, expected.get(name))
+
+
+def _is_copy(file: FileCopy) -> bool:
+    return fingerprint(*file.target.split(), file.size) == (
+        file.expected or fingerprint(*file.source.split(), file.size)
+    )
+
+
+def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
+    (origin, source_name), (directory, name) = file.source.split(), file.target.split()
+    # An object appears only once it is whole, and a local file has to be renamed for that.
+    draft = f".{name}{TEMPORARY}" if isinstance(directory, LocalStore) else name
+
+    def produce(write: Write) -> None:
+        with scratch.borrow(_BLOCK) as buffer:
+            for start in range(0, file.size, _BLOCK):
+                write(data := origin.read(source_name, start, min(file.size, start + _BLOCK), buffer))
+                advance(len(data))
+
+    directory.create()
+    directory.remove(draft)
+    try:
+        written = write_file(directory, draft, produce)
+        if written.fingerprint.size != file.size or file.expected not in (None, written.fingerprint):
+            raise DamagedError(f"{file.source} does not match its checksum, or changed while it was being copied")
+        read_back(directory, {draft: written})
+    except BaseException:
+        with suppress(Exception):
+            directory.remove(draft)
+        raise
+    if draft != name:
+        os.replace((directory / draft).url, file.target.url)
+        directory.sync()
+    advance(file.size)

@@ -1,0 +1,50 @@
+"""The record beside a directory release. Readers of releases share it, so it lies below them and needs no torch."""
+
+import hashlib
+
+import msgspec
+
+from ckptmgr.run.checkpoint import Scratch
+from ckptmgr.run.records import CHUNK, MAX_RECORD_BYTES, Count, Number, parse
+from ckptmgr.storage import Store
+
+PROVENANCE = "provenance.json"
+METADATA = "metadata.json"
+"""Beside safetensors weights: the schema v1.0 keys but `model`, and the user's own."""
+_BLOCK = 8 * CHUNK
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    size: Count
+    sha256: str
+
+
+class Ancestor(msgspec.Struct, frozen=True, kw_only=True):
+    step: Count
+    metric: dict[str, Number]
+    """The monitored metric, if these very weights were scored."""
+    parent: str | None
+    """The digest of the checkpoint. A foreign file has none."""
+
+
+class Provenance(Ancestor, frozen=True, kw_only=True):
+    ckptmgr_release: int
+    """The version of this record, which also tells it from another tool's file of the same name."""
+    averaged: list[Ancestor] = []
+    not_cast: list[str] = []
+    """The tensors that kept their dtype, because the one asked for cannot hold them."""
+    files: dict[str, Fingerprint] = {}
+
+
+def read_provenance(directory: Store) -> Provenance:
+    """Raises `FileNotFoundError` if there is none, and `DamagedError` if it is damaged or not ours."""
+    return parse(directory.read(PROVENANCE, 0, MAX_RECORD_BYTES), Provenance, f"{directory}/{PROVENANCE}")
+
+
+def fingerprint(directory: Store, name: str, size: int) -> Fingerprint:
+    """Of a file whose size is known from a listing."""
+    hasher = hashlib.sha256()
+    with Scratch().borrow(_BLOCK) as buffer:
+        for start in range(0, size, _BLOCK):
+            hasher.update(directory.read(name, start, min(size, start + _BLOCK), buffer))
+    return Fingerprint(size, hasher.hexdigest())
