@@ -1,9 +1,8 @@
 """Writing a file of any size through a few buffers, hashed on its way, and reading it back."""
 
 import hashlib
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -13,11 +12,10 @@ from ckptmgr.errors import StorageError
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.provenance import Fingerprint
 from ckptmgr.run.records import CHUNK, digest
-from ckptmgr.storage import ALIGNMENT, Bytes, LocalStore, Store, aligned_buffer
-from ckptmgr.storage.local import _directly
+from ckptmgr.storage import Bytes, Store, aligned_buffer
+from ckptmgr.storage.streams import Write, new_file
 from ckptmgr.threads import parallel_map, spawn
 
-Write = Callable[[Bytes], object]
 Producer = Callable[[Write], None]
 """Passes a file's bytes, in order, to the function that it is given."""
 _BLOCK = 2 * CHUNK
@@ -37,36 +35,9 @@ def constant(data: bytes) -> Producer:
     return produce
 
 
-@contextmanager
-def new_file(store: Store | None, name: str) -> Iterator[Write]:
-    """A file that is durable at the end of the block, and on an object store only then appears. None keeps nothing."""
-    if store is None:
-        yield lambda _: None
-    elif isinstance(store, LocalStore):
-        with open(os.path.join(store.url, name), "xb", buffering=0) as file:
-
-            def write(data: Bytes) -> None:
-                view = memoryview(data)
-                done = _directly(file.fileno(), file.write, view) if len(view) % ALIGNMENT == 0 else 0
-                while done < len(view):
-                    done += file.write(view[done:])
-
-            yield write
-            os.fsync(file.fileno())
-    else:
-        from ckptmgr.storage.remote import RemoteStore
-
-        assert isinstance(store, RemoteStore)
-        upload = store.driver.fs.open(f"{store.path}/{name}", "wb")
-        try:
-            yield upload.write
-        except BaseException:
-            with suppress(Exception):
-                upload.discard()
-            with suppress(AttributeError):
-                upload.closed = True  # or collecting it would commit what was sent so far
-            raise
-        upload.close()
+def open_file(store: Store | None, name: str) -> AbstractContextManager[Write]:
+    """With no store, nothing is kept."""
+    return new_file(store, name) if store else nullcontext(lambda _: None)
 
 
 def pump(produce: Producer, sink: Write) -> Written:
@@ -123,7 +94,7 @@ def pump(produce: Producer, sink: Write) -> Written:
 
 
 def write_file(store: Store | None, name: str, produce: Producer) -> Written:
-    with new_file(store, name) as sink:
+    with open_file(store, name) as sink:
         return pump(produce, sink)
 
 

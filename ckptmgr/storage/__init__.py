@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptmgr.storage.driver import needing_driver
 from ckptmgr.storage.local import LocalStore
-from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, aligned_buffer, padded, reporting
+from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, Write, aligned_buffer, padded, reporting
 
 __all__ = [
     "ALIGNMENT",
@@ -15,6 +15,7 @@ __all__ = [
     "Location",
     "StorageOptions",
     "Store",
+    "Write",
     "aligned_buffer",
     "open_store",
     "padded",

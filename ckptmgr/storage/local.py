@@ -4,12 +4,12 @@ import errno
 import os
 import secrets
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptmgr.errors import InUseError
-from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, padded
+from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, Write, padded
 
 LOCK = ".lock"
 TEMPORARY = ".ckptmgr-tmp"
@@ -57,13 +57,20 @@ class LocalStore(Store):
         return target[: min(done, length)]
 
     def write(self, name: str, data: Bytes) -> None:
-        view = memoryview(data)
-        with open(self._path(name), "xb", buffering=0) as file:
-            done = 0
+        with self.stream(name) as write:
+            write(data)
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[Write]:
+        def write(data: Bytes) -> None:
+            view, done = memoryview(data), 0
             if len(view) >= _DIRECT_FROM:
                 done = _directly(file.fileno(), file.write, view[: len(view) - len(view) % ALIGNMENT])
             while done < len(view):
                 done += file.write(view[done:])
+
+        with open(self._path(name), "xb", buffering=0) as file:
+            yield write
             os.fsync(file.fileno())
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:

@@ -2,19 +2,19 @@
 
 import io
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import fsspec
 
 from ckptmgr.storage.driver import PRIVATE, Driver
-from ckptmgr.storage.store import Bytes, Store
+from ckptmgr.storage.store import Bytes, Store, Write
 
 _BUCKETS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 _ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # two threads would take each other's replies
-_turns = threading.Lock()
+_turns = threading.RLock()
 _PIECE = 1 << 20
 
 
@@ -43,8 +43,11 @@ class RemoteStore(Store):
     def _path(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    def _turn(self) -> AbstractContextManager[object]:
+        return _turns if self.driver.protocol in _ONE_CONNECTION else nullcontext()
+
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        with _turns if self.driver.protocol in _ONE_CONNECTION else nullcontext():
+        with self._turn():
             return getattr(self.driver.fs, method)(*arguments, **keywords)
 
     def split(self) -> tuple["RemoteStore", str]:
@@ -74,6 +77,22 @@ class RemoteStore(Store):
 
     def write(self, name: str, data: Bytes) -> None:
         self._call("pipe_file", self._path(name), _as_bytes(data))
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[Write]:
+        with self._turn():
+            file = self.driver.fs.open(self._path(name), "wb")
+            try:
+                yield file.write
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                with suppress(AttributeError):
+                    file.closed = True  # or collecting it would commit what was sent so far
+                with suppress(Exception):
+                    self.remove(name)  # some drivers show a file as soon as it is opened
+                raise
+            file.close()
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
         if not exclusive:

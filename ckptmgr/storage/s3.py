@@ -1,17 +1,14 @@
 """A prefix in an S3 bucket. s3fs supplies the configured client, and each operation is a request on a literal key."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ckptmgr.errors import OptionError
+from ckptmgr.storage import s3_parts
 from ckptmgr.storage.remote import RemoteStore
-from ckptmgr.storage.s3_client import RefusedError, call, checksum_algorithm, download, s3_driver, upload
-from ckptmgr.storage.store import Bytes, Store
-from ckptmgr.threads import parallel_map
-
-PART_BYTES = 32 << 20
-_MAX_PARTS = 10_000
+from ckptmgr.storage.s3_client import RefusedError, call, download, s3_driver, upload
+from ckptmgr.storage.store import Bytes, Store, Write
 
 
 class S3Store(RemoteStore):
@@ -63,28 +60,18 @@ class S3Store(RemoteStore):
             raise
 
     def write(self, name: str, data: Bytes) -> None:
-        if len(data) < 2 * PART_BYTES:
+        if len(data) < 2 * s3_parts.PART_BYTES:
             upload(self.driver, "put_object", data, **self._object(name))
         else:
-            self._write_in_parts(name, memoryview(data))
+            with self.stream(name) as write:
+                write(data)
 
-    def _write_in_parts(self, name: str, data: memoryview) -> None:
-        size, algorithm = max(PART_BYTES, -(-len(data) // _MAX_PARTS)), checksum_algorithm(self.driver)
-        target = self._object(name)
-        target["UploadId"] = call(self.driver, "create_multipart_upload", **target, **algorithm)["UploadId"]
-
-        def send(number: int) -> dict[str, Any]:
-            part = data[(number - 1) * size : number * size]
-            reply = upload(self.driver, "upload_part", part, **target, PartNumber=number)
-            return {"PartNumber": number, **{key: reply[key] for key in ("ETag", "ChecksumCRC32") if key in reply}}
-
-        try:
-            parts = parallel_map(send, range(1, -(-len(data) // size) + 1), self.threads)
-            call(self.driver, "complete_multipart_upload", **target, MultipartUpload={"Parts": parts})
-        except BaseException:
-            with suppress(OSError):
-                call(self.driver, "abort_multipart_upload", **target)
-            raise
+    @contextmanager
+    def stream(self, name: str) -> Iterator[Write]:
+        with ExitStack() as cleanup:
+            parts = s3_parts.Parts(self.driver, self._object(name), cleanup)
+            yield parts.write
+            parts.finish()
 
     def _write_new(self, name: str, data: bytes) -> None:
         try:
@@ -98,7 +85,12 @@ class S3Store(RemoteStore):
 
     def duplicate(self, name: str, source: Store) -> None:
         assert isinstance(source, S3Store)
-        call(self.driver, "copy_object", **self._object(name), CopySource=source._object(name))
+        try:
+            call(self.driver, "copy_object", **self._object(name), CopySource=source._object(name))
+        except RefusedError as error:
+            if error.code not in ("InvalidRequest", "EntityTooLarge") or not (size := source.list().get(name)):
+                raise
+            s3_parts.copy(self.driver, source._object(name), self._object(name), size)  # one request takes 5 GiB
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

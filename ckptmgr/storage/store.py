@@ -4,12 +4,13 @@ import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.redact import redact_text
 
 Bytes = bytes | memoryview
+Write = Callable[[Bytes], object]
 ALIGNMENT = 4096
 """Direct I/O needs addresses, offsets and lengths that are multiples of this."""
 _MADV_WIPEONFORK = 18  # Linux has it; the mmap module does not name it
@@ -67,6 +68,10 @@ class Store(ABC):
     @abstractmethod
     def write(self, name: str, data: Bytes) -> None:
         """Write a new file durably. Its name is durable after `sync`."""
+
+    @abstractmethod
+    def stream(self, name: str) -> AbstractContextManager[Write]:
+        """Write a new file of any size, piece by piece. After an error, an object store has none of it."""
 
     @abstractmethod
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from ckptmgr.storage import aligned_buffer, open_store
+from ckptmgr.storage import LocalStore, aligned_buffer, open_store, s3_parts
 from ckptmgr.threads import parallel_map
 
 ODD_NAMES = ["r[1]", "r*", "r?", "two words", "größe 学习", "a+b=c&d", "50%25", "a#b", "a::b", "x?versionId=1", "{a,b}"]
@@ -67,6 +67,24 @@ def test_a_buffer_may_be_reused_once_it_is_written(store):
     store.write("file", buffer)
     buffer[:] = bytes(len(data))
     assert bytes(store.read("file")) == data
+
+
+@pytest.mark.parametrize("pieces", [0, 1, 5, 11])
+def test_a_streamed_file_is_its_pieces(store, pieces, monkeypatch):
+    monkeypatch.setattr(s3_parts, "PART_BYTES", 5 << 20)
+    data, buffer = os.urandom(pieces << 20), aligned_buffer(1 << 20)
+    with store.stream("file") as write:
+        for start in range(0, len(data), len(buffer)):
+            buffer[:] = data[start : start + len(buffer)]
+            write(buffer)
+    assert bytes(store.read("file")) == data
+
+
+def test_a_stream_that_fails_leaves_no_object(store):
+    with pytest.raises(KeyboardInterrupt), store.stream("file") as write:
+        write(b"half")
+        raise KeyboardInterrupt
+    assert store.list() == ({"file": 4} if isinstance(store, LocalStore) else {})
 
 
 def test_another_client_sees_each_change_at_once(store, url):

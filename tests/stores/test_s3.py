@@ -11,7 +11,7 @@ from support.s3 import BUCKET, KEY, SECRET, free_port
 
 from ckptmgr import Run
 from ckptmgr.errors import OptionError, StorageError
-from ckptmgr.storage import aligned_buffer, open_store, s3, s3_client
+from ckptmgr.storage import aligned_buffer, open_store, s3, s3_client, s3_parts
 
 IMPATIENT = {"config_kwargs": {"read_timeout": 0.3}}
 SIZES = [100, 12 << 20]  # sent in one piece, and as a stream that outgrows the sockets' buffers
@@ -140,7 +140,7 @@ def test_transfers_make_no_copy_of_the_data(s3_url):
 
 
 def test_a_large_file_goes_in_parts_and_a_failure_leaves_none(proxy, s3_url, s3_server, monkeypatch):
-    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_parts, "PART_BYTES", 5 << 20)
     store, data = open_store(s3_url), os.urandom((10 << 20) + 1)
     store.write("file", data)
     assert sum("partNumber" in request.target for request in proxy.requests) == 3
@@ -150,6 +150,16 @@ def test_a_large_file_goes_in_parts_and_a_failure_leaves_none(proxy, s3_url, s3_
         store.write("failed", data)
     assert s3_server.keys(s3_url) == ["file"]
     assert not s3_server.client.list_multipart_uploads(Bucket=BUCKET).get("Uploads")
+
+
+def test_a_file_too_large_for_one_copy_request_is_copied_in_parts(proxy, s3_url, monkeypatch):
+    monkeypatch.setattr(s3_parts, "COPY_BYTES", 5 << 20)
+    store, data = open_store(s3_url), os.urandom((5 << 20) + 1)
+    store.write("file", data)
+    proxy.fail("400", header="x-amz-copy-source", times=1)
+    (store / "copy").duplicate("file", store)
+    assert sum("partNumber" in request.target for request in proxy.requests) == 2
+    assert bytes((store / "copy").read("file")) == data
 
 
 def test_a_listing_follows_its_pages_and_skips_folder_markers(proxy, s3_url, s3_server):

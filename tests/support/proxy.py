@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 _PIECE = 512 << 10
-FAULTS = ("503", "403", "501", "web page", "reset", "stall", "deaf", "lose reply", "corrupt")
+FAULTS = ("503", "400", "403", "501", "web page", "reset", "stall", "deaf", "lose reply", "corrupt")
 """`reset` and `stall` strike halfway through the body. `deaf` neither reads nor answers. `corrupt` flips a bit."""
 _REPLIES = {
     "503": (503, "<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"),
+    "400": (400, "<Error><Code>InvalidRequest</Code><Message>Too large.</Message></Error>"),
     "403": (403, "<Error><Code>AccessDenied</Code><Message>Access Denied.</Message></Error>"),
     "501": (501, "<Error><Code>NotImplemented</Code><Message>Not implemented.</Message></Error>"),
     "web page": (200, "<html><body>Down for maintenance</body></html>"),
