@@ -117,8 +117,13 @@ class RemoteStore(Store):
         self._call("cp_file", source._path(name), self._path(name))
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._call("rm_file", self._path(name))
+        except FileNotFoundError:
+            pass
+        except Exception:
+            if name in self.list():  # some drivers have their own error for a missing file
+                raise
 
     def create(self) -> None:
         if self.driver.protocol not in _BUCKETS:  # there are no directories, and asking would create the bucket

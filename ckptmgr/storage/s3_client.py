@@ -7,7 +7,7 @@ import random
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import botocore.exceptions
@@ -17,6 +17,7 @@ from fsspec.utils import tokenize
 
 from ckptmgr.storage.driver import PRIVATE, Driver
 from ckptmgr.storage.store import Bytes
+from ckptmgr.threads import spawn
 
 Result = TypeVar("Result")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 2.0, 2.0)
@@ -63,11 +64,32 @@ def s3_driver(options: Mapping[str, Any]) -> Driver:
 
 
 def _connect(options: Mapping[str, Any]) -> Any:
-    fs = s3fs.S3FileSystem(**{**options, **PRIVATE})
+    fs = s3fs.S3FileSystem(**{**options, **PRIVATE, "loop": _own_loop(os.getpid())})
     # SHA-256 of each body would run on the one thread that serves all transfers. A signed CRC-32 takes its place.
     signing = {"payload_signing_enabled": False, **fs.config_kwargs.get("s3", {})}
     fs.config_kwargs, fs.retries = {**_CONFIG, **fs.config_kwargs, "s3": signing}, 1
     return fs
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+        """Host names are looked up in a pool, which refuses work once the main thread ends. A save may outlive it."""
+
+        async def at_once() -> Any:
+            return func(*args)
+
+        try:
+            return super().run_in_executor(executor, func, *args)
+        except RuntimeError:
+            return self.create_task(at_once())
+
+
+@cache
+def _own_loop(process: int) -> _Loop:
+    """Not fsspec's shared one, which may be busy fetching the training data."""
+    loop = _Loop()
+    spawn(loop.run_forever)
+    return loop
 
 
 def call(driver: Driver, method: str, **parameters: Any) -> dict[str, Any]:

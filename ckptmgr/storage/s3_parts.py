@@ -26,7 +26,7 @@ def _multipart(driver: Driver, target: Address, **settings: str) -> Iterator[tup
     try:
         yield address, replies
         parts = [
-            {"PartNumber": number, **{key: reply[key] for key in ("ETag", "ChecksumCRC32") if key in reply}}
+            {"PartNumber": number, **{key: reply[key] for key in reply if key.startswith(("ETag", "Checksum"))}}
             for number, reply in sorted(replies.items())
         ]
         call(driver, "complete_multipart_upload", **address, MultipartUpload={"Parts": parts})

@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import sys
 import traceback
 import tracemalloc
@@ -203,6 +204,14 @@ def test_keys_that_were_renewed_on_disk_are_picked_up(s3_url, s3_server, tmp_pat
         store.list()
     keys.write_text(f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
     assert store.list() == {}
+
+
+def test_a_host_name_is_still_found_after_the_main_thread_has_ended(s3_url, s3_server):
+    script = "import atexit, sys, concurrent.futures.thread, ckptmgr.storage as s; "
+    script += "atexit.register(s.open_store(sys.argv[1]).write, 'late', b'x')"
+    environment = {**os.environ, "AWS_ENDPOINT_URL": f"http://localhost:{s3_server.port}"}
+    subprocess.run([sys.executable, "-c", script, s3_url], env=environment, check=True)
+    assert s3_server.keys(s3_url) == ["late"]
 
 
 def test_credentials_reach_no_message(proxy, s3_url):
