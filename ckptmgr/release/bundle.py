@@ -7,7 +7,7 @@ import msgspec
 
 from ckptmgr.errors import DamagedError, InUseError, listed
 from ckptmgr.release.formats import ENTRIES, is_marked
-from ckptmgr.release.output import Producer, constant, new_file, pump, read_back, write_file
+from ckptmgr.release.output import Producer, constant, open_file, pump, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE, Provenance, fingerprint, read_provenance
 from ckptmgr.storage import Store
 
@@ -29,7 +29,7 @@ class Bundle:
         written = {name: write_file(directory, name, self.files[name]) for name in others}
         if directory:
             read_back(directory, written)
-        with new_file(directory, entry) as sink:
+        with open_file(directory, entry) as sink:
             last = {entry: pump(self.files[entry], sink)}
             hashes = {name: file.fingerprint for name, file in sorted((written | last).items())}
             provenance = msgspec.structs.replace(self.provenance, files=hashes)
@@ -41,13 +41,13 @@ class Bundle:
 
     def is_in(self, directory: Store) -> bool:
         """Whether this very release is there already, whole."""
-        found, sizes = provenance_in(directory), directory.list()
+        found = provenance_in(directory)
         return (
             found is not None
             and (found.step, found.parent) == (self.provenance.step, self.provenance.parent)
             and found.files.keys() == self.files.keys()
             and found == self.write(None)
-            and all(fingerprint(directory, name, sizes.get(name) or 0) == file for name, file in found.files.items())
+            and is_whole(directory)
         )
 
     def beside(self, directory: Store, foreign: set[str]) -> "Bundle":
@@ -72,6 +72,14 @@ def provenance_in(directory: Store) -> Provenance | None:
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError):
         return read_provenance(directory)
     return None
+
+
+def is_whole(directory: Store) -> bool:
+    found, sizes = provenance_in(directory), directory.list()
+    return found is not None and all(
+        sizes.get(name) == file.size and fingerprint(directory, name, file.size) == file
+        for name, file in found.files.items()
+    )
 
 
 def own_files(directory: Store) -> set[str]:

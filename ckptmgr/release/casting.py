@@ -12,9 +12,8 @@ from ckptmgr.engine.lazy import Stored, read_boxes
 from ckptmgr.engine.shard import row_major
 from ckptmgr.engine.tensors import as_tensor, raw_bytes
 from ckptmgr.errors import CheckpointError, listed
-from ckptmgr.release.output import Write
 from ckptmgr.run.checkpoint import Progress
-from ckptmgr.storage import aligned_buffer
+from ckptmgr.storage import Write, aligned_buffer
 
 BATCH_BYTES = 32 << 20
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -17,8 +17,8 @@ from ckptmgr.engine.shard import header_entry, safetensors_header
 from ckptmgr.engine.tensors import DTYPE_NAMES, as_tensor, copy_all
 from ckptmgr.errors import UnstorableError, listed
 from ckptmgr.release.casting import Cast
-from ckptmgr.release.output import Producer, Write
-from ckptmgr.storage import Bytes, Store, aligned_buffer
+from ckptmgr.release.output import Producer
+from ckptmgr.storage import Bytes, Store, Write, aligned_buffer
 
 PT = "model.pt"
 SAFETENSORS = "model.safetensors"

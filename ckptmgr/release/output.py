@@ -12,8 +12,7 @@ from ckptmgr.errors import StorageError
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.provenance import Fingerprint
 from ckptmgr.run.records import CHUNK, digest
-from ckptmgr.storage import Bytes, Store, aligned_buffer
-from ckptmgr.storage.streams import Write, new_file
+from ckptmgr.storage import Bytes, Store, Write, aligned_buffer
 from ckptmgr.threads import parallel_map, spawn
 
 Producer = Callable[[Write], None]
@@ -37,7 +36,7 @@ def constant(data: bytes) -> Producer:
 
 def open_file(store: Store | None, name: str) -> AbstractContextManager[Write]:
     """With no store, nothing is kept."""
-    return new_file(store, name) if store else nullcontext(lambda _: None)
+    return store.stream(name) if store else nullcontext(lambda _: None)
 
 
 def pump(produce: Producer, sink: Write) -> Written:

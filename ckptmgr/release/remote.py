@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from ckptmgr.errors import InUseError, listed
-from ckptmgr.release.bundle import Bundle, require_replaceable
+from ckptmgr.release.bundle import Bundle, is_whole, require_replaceable
 from ckptmgr.release.output import Producer, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE
 from ckptmgr.run.records import parse
@@ -18,21 +18,28 @@ PENDING = ".ckptmgr-publish"
 
 def place_file(target: Store, produce: Producer) -> None:
     directory, name = target.split()
-    # An earlier release is replaced only by a copy, on the server, of a file that has been read back.
     aside = directory / f".{name}{PENDING}"
-    first = aside if require_replaceable(directory, name) else directory
-    first.create()
     try:
-        read_back(first, {name: write_file(first, name, produce)})
+        if require_replaceable(directory, name):
+            # An earlier release gives way only to a copy, made on the server, of a file that has been read back.
+            _upload_file(aside, name, produce)
+            directory.duplicate(name, aside)
+        else:
+            _upload_file(directory, name, produce)
+    finally:
+        with suppress(OSError):
+            aside.remove(name)
+            aside.discard()
+
+
+def _upload_file(directory: Store, name: str, produce: Producer) -> None:
+    directory.create()
+    try:
+        read_back(directory, {name: write_file(directory, name, produce)})
     except BaseException:
         with suppress(Exception):
-            first.remove(name)
-            aside.discard()
+            directory.remove(name)
         raise
-    if first is aside:
-        directory.duplicate(name, aside)
-    aside.remove(name)
-    aside.discard()
 
 
 def place_directory(target: Store, bundle: Bundle) -> None:
@@ -77,7 +84,7 @@ def _settle(target: Store) -> list[str]:
     present = target.list()
     if PENDING in present:
         names = parse(target.read(PENDING), list[str], f"{target}/{PENDING}")
-        if names and names[-1] in present:  # it got as far as its entry, so someone may be using it
+        if is_whole(target):  # it was cut short only after its entry had appeared, so someone may be using it
             target.remove(PENDING)
         else:
             _withdraw(target, [name for name in names if name in present])

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import NotFoundError, OptionError
-from ckptmgr.release.output import Producer, Write
+from ckptmgr.release.output import Producer
 from ckptmgr.run.checkpoint import Progress
 from ckptmgr.run.records import CHUNK
-from ckptmgr.storage import Location, StorageOptions, Store, open_store, reporting
+from ckptmgr.storage import Location, StorageOptions, Store, Write, open_store, reporting
 
 DTypeLike = str | torch.dtype | None
 Files = Location | Iterable[Location]
