@@ -72,7 +72,7 @@ def _connect(options: Mapping[str, Any]) -> Any:
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """Host names are looked up in a pool, which refuses work once the main thread ends. A save may outlive it."""
 
         async def at_once() -> Any:
