@@ -119,7 +119,8 @@ def _parse(text: str | bytes, path: _Path) -> Any:
     """YAML as OmegaConf reads it, except where that would change what was typed."""
     loader = yaml.SafeLoader(text)
     root = loader.get_single_node()
-    waiting, count = [(root, path)] if root else [], 0
+    waiting: list[tuple[Any, _Path]] = [(root, path)] if root else []
+    count = 0
     while waiting:
         node, path = waiting.pop()
         if (count := count + 1) > MAX_VALUES or len(path) > MAX_DEPTH:

@@ -8,8 +8,16 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from ckptmgr import __version__
+from ckptmgr.cli.copy import copy
+from ckptmgr.cli.diff import diff
+from ckptmgr.cli.ls import ls
+from ckptmgr.cli.plot import plot
+from ckptmgr.cli.prune import prune
+from ckptmgr.cli.releasing import average, convert, publish
 from ckptmgr.cli.resume import resume
+from ckptmgr.cli.show import show
 from ckptmgr.cli.terminal import complain
+from ckptmgr.cli.verify import verify
 from ckptmgr.errors import CheckpointError, OptionError
 
 
@@ -26,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (resume,):
+for _command in (resume, ls, show, verify, diff, publish, convert, average, prune, copy, plot):
     app.command(cls=_Command)(_command)
 
 

@@ -7,9 +7,9 @@ import msgspec
 import typer
 
 from ckptmgr.errors import NotFoundError, OptionError, listed
-from ckptmgr.run import Listing
+from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
-from ckptmgr.storage import Store, open_store
+from ckptmgr.storage import Store, open_store, reporting
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", hidden=True)]
@@ -17,7 +17,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Let a foreign file run the code in it. Only for files that you trust.")
 ]
-Which = Annotated[str, typer.Option("--which", metavar="WHICH", help="Of a run: last, best or a step.")]
+OnlyWhich = Annotated[
+    str | None, typer.Option("--which", metavar="WHICH", help="Of a run, only this: last, best or a step.")
+]
+Which = Annotated[
+    str, typer.Option("--which", metavar="WHICH", show_default=False, help="Of a run: last, best or a step.")
+]
 Storage = Annotated[
     str | None,
     typer.Option(
@@ -58,15 +63,24 @@ def is_run(listing: Listing) -> bool:
     return bool(listing.checkpoints or listing.unreadable or listing.start)
 
 
-def no_run(store: Store) -> NotFoundError:
-    """The error for a location that holds no run, which names the runs just below it."""
-    inside = sorted(name for name, size in store.list().items() if size is None)[:100]
-    runs = [name for name in inside if (store / name / STARTS).list()]
-    return NotFoundError(f"There is no run at {store}." + (f" It holds these runs: {listed(runs)}." if runs else ""))
+def run_around(checkpoint: Checkpoint) -> Listing | None:
+    """None for one that was copied out of its run, whose neighbours are then not looked at."""
+    parent = checkpoint.store.split()[0]
+    with reporting(f"list {parent}"):
+        listing = Listing.read(parent) if (parent / STARTS).list() else None
+    return listing if listing and checkpoint in listing.checkpoints else None
+
+
+def refuse_directory_of_runs(store: Store) -> None:
+    with reporting(f"list {store}"):
+        inside = sorted(name for name, size in store.list().items() if size is None)[:100]
+        if runs := [name for name in inside if (store / name / STARTS).list()]:
+            raise NotFoundError(f"{store} is not a run, but holds these: {listed(runs)}.")
 
 
 def read_run(store: Store) -> Listing:
     listing = Listing.read(store)
     if not is_run(listing):
-        raise no_run(store)
+        refuse_directory_of_runs(store)
+        raise NotFoundError(f"There is no ckptmgr run at {store}.")
     return listing

@@ -12,9 +12,10 @@ import msgspec
 import typer
 
 from ckptmgr.cli import words
-from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, is_run, no_run, parse_step, parse_storage, store_at
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, is_run, parse_step, run_around, store_at
+from ckptmgr.cli.sources import use_foreign
 from ckptmgr.cli.terminal import complain, say
-from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, OptionError
+from ckptmgr.errors import CheckpointError, DamagedError, OptionError
 from ckptmgr.redact import SECRET, redact_text
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
@@ -80,12 +81,10 @@ def resume(
 def _run_at(store: Store) -> Listing | None:
     """The run, which its last checkpoint may stand for."""
     checkpoint = enclosing_checkpoint(store)
-    listing = Listing.read(checkpoint.store.split()[0] if checkpoint else store)
     if checkpoint is None:
-        return listing if is_run(listing) else None
-    if not listing.start or checkpoint.path not in (item.path for item in listing.checkpoints):
-        return None
-    if checkpoint != listing.last:
+        return whole if is_run(whole := Listing.read(store)) else None
+    listing = run_around(checkpoint)
+    if listing and checkpoint != listing.last:
         again = ["ckptmgr", "resume", words.place(listing.store), "--from", checkpoint.store.split()[1]]
         raise OptionError(f"That is not its run's last checkpoint. To roll back to it: {words.command_line(again)}")
     return listing
@@ -134,12 +133,6 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
 
 
 def _announce_foreign(store: Store, start: str | None, storage: str | None, allow_pickle: bool) -> Redirect:
-    parent, name = store.split()
-    with reporting(f"list {parent}"):
-        if not store.list() and parent.list().get(name) is None:
-            raise no_run(store)
-    from ckptmgr.interop.resolve import use_source
-
     def announce(source: "Source") -> None:
         if not source.resumable:
             raise CheckpointError(
@@ -151,10 +144,7 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
         say("Resuming from ", name, f", a {source.kind}, at {words.position(source.standing)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
-    try:
-        use_source(store.url, announce, storage_options=parse_storage(storage), allow_pickle=allow_pickle)
-    except NotFoundError:
-        raise no_run(store) from None
+    use_foreign(store, announce, storage, allow_pickle)
     return Redirect(resume=store.url)
 
 

@@ -70,14 +70,14 @@ def print_json(value: object) -> None:
 
 
 @contextmanager
-def progress_bar(action: str, total: int | None = None) -> Iterator[Progress]:
+def progress_bar(action: str, total: int | None = None, *, counting: bool = True) -> Iterator[Progress]:
     """Counts bytes, only at a terminal, and leaves nothing behind."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
     from rich import progress
 
-    columns = [progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    columns = [progress.BarColumn(), *([progress.DownloadColumn(), progress.TransferSpeedColumn()] if counting else [])]
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
     with progress.Progress(action, *columns, clock, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(action, total=total)

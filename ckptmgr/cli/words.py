@@ -5,9 +5,13 @@ import os
 import shlex
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ckptmgr.redact import redact_command
 from ckptmgr.run.records import Standing
+
+if TYPE_CHECKING:
+    from ckptmgr.interop.source import Source
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -22,6 +26,10 @@ def size(count: float) -> str:
 
 def number(value: float) -> str:
     return f"{value:.4f}" if 0.01 <= abs(value) < 100 or value == 0 else f"{value:.5g}"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:,.0%}" if 1 <= fraction < 1e6 else f"{100 * fraction:.3g}%"
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,6 +57,10 @@ def place(location: object) -> str:
     return str(location).removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else str(location)
 
 
+def base_name(location: object) -> str:
+    return str(location).replace(os.sep, "/").rpartition("/")[2]
+
+
 def command_line(arguments: Sequence[str]) -> str:
     return shlex.join(redact_command(arguments))
 
@@ -63,3 +75,16 @@ def sparkline(values: Sequence[float], width: int = 40) -> str:
         "!" if not math.isfinite(value) else _BARS[round(7 * ((value - low) / (high - low))) if high > low else 3]
         for value in shown
     )
+
+
+def value(setting: object, width: int = 80) -> str:
+    """On one line, with quotes only where text could be taken for something else."""
+    bare = isinstance(setting, str) and setting[:1].isalpha() and setting not in ("None", "True", "False")
+    text = str(setting) if bare else repr(setting)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def summary(source: "Source", live: bool = False) -> str:
+    """Where in training a source stands, or else what it is."""
+    averaged = "ema" in source.tree and source.standing.weights == "ema" and not live
+    return (position(source.standing) if source.resumable else source.kind) + (", averaged weights" if averaged else "")

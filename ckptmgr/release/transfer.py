@@ -8,13 +8,14 @@ from typing import NamedTuple
 from ckptmgr.errors import DamagedError, InUseError, NotFoundError, OptionError
 from ckptmgr.release.bundle import provenance_in
 from ckptmgr.release.formats import ENTRIES
-from ckptmgr.release.output import Write, read_back, write_file
+from ckptmgr.release.output import read_back, write_file
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.run.provenance import Fingerprint, fingerprint
 from ckptmgr.run.records import CHUNK
 from ckptmgr.run.transfer import require_apart
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import TEMPORARY
+from ckptmgr.storage.store import Write
 
 MAX_DEPTH = 16
 _BLOCK = 8 * CHUNK

@@ -1,0 +1,97 @@
+"""`ckptmgr copy`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from ckptmgr.cli import words
+from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, is_run, parse_which, store_at
+from ckptmgr.cli.sources import require
+from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
+from ckptmgr.errors import OptionError
+from ckptmgr.run import Listing
+from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.run.transfer import CopiedRun, copy_checkpoint, copy_run
+from ckptmgr.run.verifying import releases_in
+from ckptmgr.storage import Store, reporting
+
+
+def copy(
+    source: SourceArgument,
+    destination: Annotated[str, typer.Argument(metavar="DEST", hidden=True)],
+    which: OnlyWhich = None,
+    as_json: Json = False,
+    storage: Storage = None,
+    dest_storage: Annotated[
+        str | None,
+        typer.Option(
+            "--dest-storage-options",
+            metavar="JSON",
+            envvar="CKPTMGR_DEST_STORAGE_OPTIONS",
+            help="If DEST needs others.",
+        ),
+    ] = None,
+) -> None:
+    """Copy a source to another place, and check the copy.
+
+    DEST becomes the copy. A run goes with its history and its release, and may be training meanwhile. Give the same
+    command again to continue after an interruption, or to bring the copy of a run up to date.
+
+    \b
+    Example:
+      ckptmgr copy runs/exp s3://bucket/exp
+      ckptmgr copy s3://bucket/exp exp-best --which best
+    """
+    origin, target = require(store_at(source, storage)), store_at(destination, dest_storage or storage)
+    checkpoint = enclosing_checkpoint(origin)
+    listing = Listing.read(origin)
+    copied, plain = CopiedRun(), []
+    if which and is_run(listing):
+        checkpoint = listing.select(parse_which(which))
+    elif which:
+        raise OptionError(f"--which chooses from a run, and {origin} is not one.")
+
+    # Each byte counts twice: once written, once read back.
+    if checkpoint:
+        with progress_bar("Copying and checking", 2 * checkpoint.manifest.size) as progress:
+            copied.checkpoints.append(copy_checkpoint(checkpoint, target, progress))
+    elif is_run(listing):
+        total = sum(item.manifest.size for item in listing.checkpoints)
+        with progress_bar("Copying and checking", 2 * total) as progress:
+            copied = copy_run(origin, target, progress)
+        plain = [(release, target / release.split()[1]) for release in releases_in(origin)]
+    else:
+        with reporting(f"list {target}"):
+            into = not origin.list() and (
+                destination.endswith(("/", os.sep)) or target.list() or os.path.isdir(target.url)
+            )
+        target = target / origin.split()[1] if into else target
+        plain = [(origin, target)]
+    for problem in copied.damage:
+        complain(f"{problem}. That checkpoint was left out.")
+    sizes = [size for pair in plain for size in _copy_files(*pair)]
+
+    size = sum(sizes) + sum(item.manifest.size for item in copied.checkpoints)
+    if as_json:
+        counts = {"checkpoints": len(copied.checkpoints), "files": len(sizes), "size": size}
+        print_json({"path": str(target), **counts, "problems": copied.damage})
+    else:
+        what = [words.counted(len(copied.checkpoints), "checkpoint")] if checkpoint or is_run(listing) else []
+        what += [words.counted(len(plain), "release") if what else words.counted(len(sizes), "file")] if plain else []
+        say(
+            f"Copied {' and '.join(what)} ({words.size(size)}) to ",
+            (words.place(target), "bold"),
+            ", and read it back.",
+        )
+    raise typer.Exit(1 if copied.damage else 0)
+
+
+def _copy_files(source: Store, target: Store) -> list[int]:
+    from ckptmgr.release.transfer import copy_planned, plan_copy
+
+    files = plan_copy(source, target)
+    sizes = [file.size for file in files]
+    with progress_bar("Copying and checking", 2 * sum(sizes)) as progress:
+        copy_planned(files, progress)
+    return sizes

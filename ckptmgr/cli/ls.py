@@ -1,0 +1,141 @@
+"""`ckptmgr ls`: a run's checkpoints, and why each is there."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ckptmgr.cli import words
+from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage, is_run, run_around, store_at
+from ckptmgr.cli.sources import use_foreign
+from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
+from ckptmgr.errors import OptionError, listed
+from ckptmgr.run import Checkpoint, Listing
+from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.run.pruning import keep_reasons, recorded_keep
+from ckptmgr.run.records import Standing
+from ckptmgr.run.timeline import Timeline
+from ckptmgr.run.verifying import is_gone
+from ckptmgr.storage import LocalStore
+from ckptmgr.threads import parallel_map
+
+if TYPE_CHECKING:
+    from ckptmgr.interop.source import Source
+
+Entry = dict[str, Any]
+Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
+_STYLES = {"damaged": "red", "diverged": "yellow", "set aside": "dim", "best": "green"}
+
+
+def ls(
+    run: RunArgument,
+    metric: Metric = None,
+    as_json: Json = False,
+    allow_pickle: AllowPickle = False,
+    storage: Storage = None,
+) -> None:
+    """List a run's checkpoints, and why each is kept.
+
+    EPOCH is the last finished one, counted from 0. A checkpoint shows as damaged if a file is missing or of another
+    size. To check contents, use verify.
+
+    \b
+    Example:
+      ckptmgr ls runs/exp
+      ckptmgr ls s3://bucket/exp --json
+    """
+    store = store_at(run, storage)
+    listing = None
+    if alone := enclosing_checkpoint(store):
+        around = run_around(alone)
+        entries = [entry for entry in (_entries(around) if around else ()) if entry["path"] == str(alone.store)]
+        entries = entries or [entry_of(alone, ["damaged"] if alone.damage(read=False) else [])]
+    elif is_run(found := Listing.read(store)):
+        listing, entries = found, _entries(found)
+        for problem in listing.unreadable.values():
+            complain(f"{problem}.")
+    else:
+        entries = use_foreign(store, _foreign_entries, storage, allow_pickle)
+    if as_json:
+        print_json(entries)
+    elif listing:
+        _print_run(Timeline.read(listing), entries, metric)
+    else:
+        print_entries(entries, metric or entries[-1]["monitor"])
+
+
+def chosen_metric(timeline: Timeline, asked: str | None) -> str | None:
+    """The one asked for, or else the monitored one, or else the first that was reported."""
+    known = timeline.metrics
+    if asked and asked not in known:
+        raise OptionError(f"{asked} was never reported in this run. It has {listed(known) or 'no metrics'}.")
+    return asked or (timeline.monitor if timeline.monitor in known else next(iter(known), None))
+
+
+def entry_of(checkpoint: Checkpoint, kept: list[str]) -> Entry:
+    manifest = checkpoint.manifest
+    stored = {"size": manifest.size, "created": manifest.created, "saved_for": manifest.reason}
+    return _entry(manifest, str(checkpoint.store), kept) | stored
+
+
+def _entry(standing: Standing, path: str, kept: list[str]) -> Entry:
+    progress = {"step": standing.step, "epoch": standing.epoch, "metrics": standing.metrics}
+    return {**progress, "monitor": standing.monitor, "path": path, "kept": kept, "size": None, "created": None}
+
+
+def _entries(listing: Listing) -> list[Entry]:
+    threads = 1 if isinstance(listing.store, LocalStore) else listing.store.threads
+    damage = parallel_map(lambda item: item.damage(read=False), listing.checkpoints, threads)
+    suspects = [item for item, problems in zip(listing.checkpoints, damage, strict=True) if problems]
+    gone = {item.order for item in suspects if is_gone(item)}
+    reasons = keep_reasons(listing, recorded_keep(listing), frozenset(item.order for item in suspects))
+    return [entry_of(item, reasons[item.order]) for item in listing.checkpoints if item.order not in gone]
+
+
+def _foreign_entries(source: "Source") -> list[Entry]:
+    best = source.open_best()
+    entries = [_entry(best.standing, best.location, ["best"])] if best and best is not source else []
+    return [*entries, _entry(source.standing, source.location, ["last", "best"] if best is source else ["last"])]
+
+
+def print_entries(entries: Sequence[Entry], metric: str | None, fates: Mapping[str, Styled] | None = None) -> None:
+    """`fates` has words, by path, to show in place of the reasons."""
+
+    def row(entry: Entry) -> list[Styled]:
+        style = next((style for reason, style in _STYLES.items() if reason in entry["kept"]), "")
+        score = words.number(float(entry["metrics"][metric])) if metric in entry["metrics"] else "-"
+        cells = [
+            words.base_name(entry["path"]),
+            f"{entry['step']:,}",
+            str(entry["epoch"]) if entry["epoch"] >= 0 else "-",
+            *([score] if metric else []),
+            words.size(entry["size"]) if entry["size"] is not None else "-",
+            words.age(entry["created"]) if entry["created"] is not None else "-",
+        ]
+        fate = (fates or {}).get(entry["path"], (", ".join(entry["kept"]) or "-", style))
+        return [*((cell, style) for cell in cells), fate]
+
+    header = ["CHECKPOINT", "STEP", "EPOCH", *([metric] if metric else []), "SIZE", "AGE", "KEPT AS"]
+    table(map(row, entries), header, right=range(1, len(header) - 1))
+
+
+def _print_run(timeline: Timeline, entries: list[Entry], asked: str | None) -> None:
+    listing, metric = timeline.listing, chosen_metric(timeline, asked)
+    if entries:
+        print_entries(entries, metric)
+        say()
+    if metric and len(line := timeline.scores(metric)[0]) > 1:
+        values = list(line.values())
+        ends = f"  {words.number(values[0])} to {words.number(values[-1])}"
+        best = listing.current[-1].manifest.best if listing.current and metric == timeline.monitor else None
+        peak = f", best {words.number(best.value)} at step {best.step:,}" if best else ""
+        say((metric, "bold"), "  ", (words.sparkline(values), "cyan"), ends, peak)
+    summary = [words.counted(len(entries), "checkpoint"), words.size(sum(entry["size"] for entry in entries))]
+    if listing.unfinished:
+        summary.append(words.counted(len(listing.unfinished), "unfinished save"))
+    ending = timeline.ending
+    say(
+        ", ".join(summary),
+        ". ",
+        f"Ended at step {ending.step:,}: {ending.reason}." if ending else "Running, or killed.",
+    )

@@ -1,0 +1,154 @@
+"""`ckptmgr publish`, `average` and `convert`: the commands that write weights in another form."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from ckptmgr.cli.arguments import (
+    AllowPickle,
+    RunArgument,
+    SourceArgument,
+    Storage,
+    Which,
+    parse_storage,
+    parse_which,
+    read_run,
+    store_at,
+)
+from ckptmgr.cli.sources import require
+from ckptmgr.cli.terminal import progress_bar, say
+from ckptmgr.errors import OptionError
+
+Destination = Annotated[str | None, typer.Argument(metavar="[DEST]", hidden=True)]
+DType = Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="float16, bfloat16 or float32.")]
+ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file in a directory, such as 2GB.")]
+Files = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--file", metavar="PATH", help="A file, or a directory of them, to go beside the weights. Repeatable."
+    ),
+]
+Metadata = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metadata",
+        "-m",
+        metavar="KEY=VALUE|FILE",
+        help="Laid over the source's own. FILE is YAML or JSON. Repeatable.",
+    ),
+]
+
+
+def publish(
+    source: SourceArgument,
+    destination: Destination = None,
+    which: Which = "release",
+    dtype: DType = None,
+    max_shard_size: ShardSize = None,
+    metadata: Metadata = None,
+    files: Files = None,
+    allow_pickle: AllowPickle = False,
+    storage: Storage = None,
+) -> None:
+    """Release the best weights, without training state.
+
+    A DEST that ends in .pt or .safetensors is one file, and any other is a directory of safetensors. With none, they
+    go to release/ in the run. A run that was never scored gives its last weights.
+
+    \b
+    Example:
+      ckptmgr publish runs/exp model.pt --dtype float16
+      ckptmgr publish runs/llm hub/ --max-shard-size 2GB --file tokenizer/
+    """
+    origin, chosen = require(store_at(source, storage)), parse_which(which)
+    options = _release_options(dtype, max_shard_size, metadata, files, storage)
+    from ckptmgr import release
+
+    with progress_bar("Publishing") as progress:
+        place = release.publish(
+            origin.url, destination, which=chosen, allow_pickle=allow_pickle, progress=progress, **options
+        )
+    _tell_scripts(place)
+
+
+def average(
+    run: RunArgument,
+    destination: Destination = None,
+    best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Average the K best checkpoints.")] = None,
+    last: Annotated[int | None, typer.Option(min=1, metavar="K", help="Average the K newest checkpoints.")] = None,
+    dtype: DType = None,
+    max_shard_size: ShardSize = None,
+    metadata: Metadata = None,
+    files: Files = None,
+    storage: Storage = None,
+) -> None:
+    """Release the mean weights of several checkpoints.
+
+    DEST is as in publish. The run must have kept that many: see the options keep_best and keep_last.
+
+    \b
+    Example:
+      ckptmgr average runs/exp soup.pt --best 3
+    """
+    if (best is None) == (last is None):
+        raise OptionError("Give either --best K or --last K.")
+    origin = read_run(store_at(run, storage)).store
+    options = _release_options(dtype, max_shard_size, metadata, files, storage)
+    from ckptmgr import release
+
+    with progress_bar("Averaging") as progress:
+        place = release.average(origin.url, destination, best=best, last=last, progress=progress, **options)
+    _tell_scripts(place)
+
+
+def convert(
+    source: SourceArgument,
+    destination: Annotated[str, typer.Argument(metavar="DEST", hidden=True)],
+    which: Which = "last",
+    metadata: Metadata = None,
+    allow_pickle: AllowPickle = False,
+    storage: Storage = None,
+) -> None:
+    """Turn a training state into another format.
+
+    A DEST that ends in .pt becomes a LibreYOLO training file, one in .ckpt a Lightning checkpoint, and any other a
+    new run. The source stays as it is.
+
+    \b
+    Example:
+      ckptmgr convert old_run/weights/last.pt runs/exp
+      ckptmgr convert runs/exp best.ckpt --which best
+    """
+    origin, target = require(store_at(source, storage)), store_at(destination, storage)
+    options = {"which": parse_which(which), "metadata": _metadata(metadata), "storage_options": parse_storage(storage)}
+    from ckptmgr.release.convert import convert as convert_source
+
+    with progress_bar("Converting", counting=False):
+        place = convert_source(origin.url, target.url, allow_pickle=allow_pickle, **options)
+    _tell_scripts(place)
+
+
+def _tell_scripts(place: str) -> None:
+    """For `$(ckptmgr publish ...)`. A person has just read it in the log."""
+    if not sys.stdout.isatty():
+        say(place)
+
+
+def _release_options(
+    dtype: str | None,
+    max_shard_size: str | None,
+    metadata: list[str] | None,
+    files: list[str] | None,
+    storage: str | None,
+) -> dict[str, Any]:
+    beside = {"metadata": _metadata(metadata), "files": [store_at(file, storage).url for file in files or ()]}
+    return {"dtype": dtype, "max_shard_size": max_shard_size, "storage_options": parse_storage(storage), **beside}
+
+
+def _metadata(items: list[str] | None) -> dict[str, Any] | None:
+    if not items:
+        return None
+    from ckptmgr.config import read_metadata
+
+    return read_metadata(items)

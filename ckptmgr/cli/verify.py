@@ -1,0 +1,107 @@
+"""`ckptmgr verify`."""
+
+from typing import Annotated
+
+import typer
+
+from ckptmgr.cli import words
+from ckptmgr.cli.arguments import (
+    AllowPickle,
+    Json,
+    OnlyWhich,
+    SourceArgument,
+    Storage,
+    is_run,
+    parse_storage,
+    parse_which,
+    refuse_directory_of_runs,
+    store_at,
+)
+from ckptmgr.cli.sources import require
+from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
+from ckptmgr.errors import DamagedError, OptionError
+from ckptmgr.run import Listing
+from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.run.records import FILES, MANIFEST, TENSORS
+from ckptmgr.run.verifying import Finding, checkpoint_damage, verify_run
+from ckptmgr.storage import Store
+
+
+def verify(
+    source: SourceArgument,
+    which: OnlyWhich = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Of our checkpoints, check sizes and indexes only.")] = False,
+    as_json: Json = False,
+    allow_pickle: AllowPickle = False,
+    storage: Storage = None,
+) -> None:
+    """Read every byte, and name each damaged file.
+
+    Of a run, this checks all checkpoints and releases. Another tool's file is checked as far as its format allows:
+    shards, index, schema and export sidecars. The exit code is 1 if anything is damaged.
+
+    \b
+    Example:
+      ckptmgr verify runs/exp
+      ckptmgr verify release/model.pt
+    """
+    store = require(store_at(source, storage))
+    try:
+        findings = _examine(store, which, not quick, storage, allow_pickle)
+    except DamagedError as error:
+        findings = [Finding(store, [str(error)])]
+    problems = [problem for finding in findings for problem in finding.problems]
+    if as_json:
+        checked = [{"path": str(item.store), "size": item.size, "problems": item.problems} for item in findings]
+        print_json({"ok": not problems, "problems": problems, "checked": checked})
+    else:
+        _print_findings(findings, quick)
+    raise typer.Exit(1 if problems else 0)
+
+
+def _examine(store: Store, which: str | None, read: bool, storage: str | None, allow_pickle: bool) -> list[Finding]:
+    checkpoint, listing = enclosing_checkpoint(store), Listing.read(store)
+    if which and not is_run(listing):
+        raise OptionError(f"--which chooses from a run, and {store} is not one.")
+    if checkpoint := listing.select(parse_which(which)) if which else checkpoint:
+        with progress_bar("Verifying", checkpoint.manifest.size) as progress:
+            problems = checkpoint_damage(checkpoint, read=read, progress=progress)
+        return [Finding(checkpoint.store, problems, checkpoint.manifest.size)]
+    if is_run(listing):
+        for name in listing.unfinished:
+            complain(f"{name} has no manifest: it is being written, or is debris that prune clears.")
+        with progress_bar("Verifying", sum(item.manifest.size for item in listing.checkpoints)) as progress:
+            return verify_run(listing, read=read, progress=progress)
+    refuse_directory_of_runs(store)
+    if FILES in store.list() and TENSORS in store.list():
+        return [Finding(store, [f"{store}/{MANIFEST} is missing"])]
+    from ckptmgr.interop.verifying import verify_source
+
+    with progress_bar("Verifying") as progress:
+        options = parse_storage(storage)
+        return [
+            Finding(
+                store, verify_source(store.url, storage_options=options, allow_pickle=allow_pickle, progress=progress)
+            )
+        ]
+
+
+def _print_findings(findings: list[Finding], quick: bool) -> None:
+    damaged = [item for item in findings if item.problems]
+    table(
+        (
+            [
+                ("DAMAGED", "bold red") if item.problems else ("ok", "green"),
+                words.place(item.store),
+                words.size(item.size) if item.size else "",
+            ]
+            for item in findings
+        ),
+        right=(2,),
+    )
+    if damaged:
+        say()
+        for problem in (problem for item in damaged for problem in item.problems):
+            say(words.place(problem))
+    else:
+        say("No damage found" + (" in sizes and indexes. Contents were not read." if quick else "."))

@@ -1,0 +1,122 @@
+"""Pruning a run from outside, while its trainer may be at work in it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from ckptmgr.errors import CheckpointError, InUseError, OptionError
+from ckptmgr.run.checkpoint import Checkpoint, Progress
+from ckptmgr.run.history import STARTS, numbered
+from ckptmgr.run.keep import Keep
+from ckptmgr.run.listing import Listing, is_original, order_in_name
+from ckptmgr.run.records import MANIFEST, Order
+from ckptmgr.run.timeline import Timeline
+from ckptmgr.run.verifying import is_gone
+from ckptmgr.run.writer import delete
+from ckptmgr.storage import Store, reporting
+
+
+def recorded_keep(listing: Listing) -> Keep | None:
+    """The rules that the run was last trained with."""
+    start = listing.start
+    return Keep(start.keep_last, start.keep_best, start.keep_every_steps) if start else None
+
+
+def keep_reasons(
+    listing: Listing, keep: Keep | None, damaged: frozenset[Order] = frozenset()
+) -> dict[Order, list[str]]:
+    """Why each checkpoint stays. One with no reason may go. A damaged one stays, but takes no rule's place."""
+    reasons = (keep or Keep(1, 0)).reasons([item.manifest for item in listing.current if item.order not in damaged])
+    for item in listing.checkpoints:
+        states = {"set aside": item.set_aside, "damaged": item.order in damaged, "renamed": not is_original(item)}
+        known = reasons.setdefault(item.order, [])
+        known += [state for state, holds in states.items() if holds]
+        if item.diverged and known and "diverged" not in known:
+            known.append("diverged")
+    return reasons
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What a prune will do. Making the plan deletes nothing."""
+
+    listing: Listing
+    keep: Keep | None
+    reasons: dict[Order, list[str]]
+    doomed: list[Checkpoint]
+    debris: list[str]
+    """Directories of saves and deletions that were cut short."""
+    in_flight: list[str]
+    """Directories that a live trainer may still be writing."""
+    damage: list[str]
+    _claim: int = field(repr=False)
+
+    @classmethod
+    def plan(
+        cls, run: Store, keep: Keep | None = None, *, set_aside: bool = False, progress: Progress | None = None
+    ) -> "Pruning":
+        """`keep` is by default the run's own rules. Before anything is doomed, the last and the best are read whole."""
+        with reporting(f"read {run}"):
+            # In this order: whatever an idle writer has left without a manifest will never get one.
+            claim = _newest_claim(run)
+            idle = _is_idle(run, claim)
+        listing = Listing.read(run)
+        keep = keep or recorded_keep(listing)
+        damage: dict[Order, list[str]] = {}
+        while True:
+            damaged = frozenset(order for order, problems in damage.items() if problems)
+            reasons = keep_reasons(listing, keep, damaged)
+            doomed = [
+                item
+                for item in filter(is_original, listing.checkpoints)
+                if (set_aside if item.set_aside else keep and not reasons[item.order])
+            ]
+            intact = replace(listing, checkpoints=[item for item in listing.current if item.order not in damaged])
+            unread = [item for item in (intact.last, intact.best) if item and item.order not in damage]
+            if not doomed or not unread:
+                break
+            damage[unread[0].order] = unread[0].damage(progress=progress)
+            if damage[unread[0].order] and is_gone(unread[0]):
+                return cls.plan(run, keep, set_aside=set_aside, progress=progress)
+        if doomed and (intact.last is None or intact.last.diverged):
+            raise OptionError(f"Only set-aside checkpoints of {run} can be resumed from, so none is deleted.")
+        if doomed and not idle and claim > (listing.start.generation if listing.start else 0):
+            raise InUseError(f"A trainer is starting in {run}, and may need any checkpoint. Prune once it trains.")
+        over = claim + 1 if idle else claim
+        debris = [name for name in listing.unfinished if (order_in_name(name) or (over,))[0] < over]
+        in_flight = [name for name in listing.unfinished if name not in debris]
+        problems = [*listing.unreadable.values(), *(problem for found in damage.values() for problem in found)]
+        return cls(listing, keep, reasons, doomed, debris, in_flight, problems, claim)
+
+    def apply(self) -> None:
+        run = self.listing.store
+        with reporting(f"prune {run}"):
+            for name in self.debris:
+                if MANIFEST not in (run / name).list():
+                    delete(run / name)
+            for checkpoint in self.doomed:
+                if _newest_claim(run) != self._claim:
+                    raise InUseError(f"A trainer has just started in {run}, and may need any checkpoint. Prune again.")
+                delete(checkpoint.store)
+
+
+def _newest_claim(run: Store) -> int:
+    return max(numbered(run / STARTS, ".claim"), default=0)
+
+
+def _is_idle(run: Store, claim: int) -> bool:
+    """Whether the writer that made this claim is known to have stopped."""
+    listing = Listing.read(run)
+    if (ending := Timeline.read(listing).ending) and ending.order[0] == claim:
+        return True
+    if not listing.unfinished and listing.start and listing.start.generation == claim:
+        return False  # nothing hangs on the answer, so the lock is left alone
+    with ExitStack() as locks:
+        try:
+            locks.callback(run.lock())
+        except (CheckpointError, OSError):
+            return False
+        try:
+            locks.callback(run.lock())
+        except InUseError:
+            return True
+    return False  # a lock that can be taken twice tells nothing

@@ -1,0 +1,90 @@
+"""Finding damage in our own format, without torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckptmgr.errors import DamagedError
+from ckptmgr.run.checkpoint import Checkpoint, Progress
+from ckptmgr.run.history import STARTS, numbered
+from ckptmgr.run.index import is_sound, read_index, state_file
+from ckptmgr.run.listing import Listing, order_in_name
+from ckptmgr.run.provenance import PROVENANCE, fingerprint, read_provenance
+from ckptmgr.run.records import MANIFEST, MAX_RECORD_BYTES, TENSORS, Start, unseal
+from ckptmgr.storage import Store, reporting
+from ckptmgr.threads import parallel_map
+
+
+@dataclass(frozen=True)
+class Finding:
+    store: Store
+    problems: list[str]
+    """One message for each damaged file."""
+    size: int | None = None
+
+
+def verify_run(listing: Listing, *, read: bool = True, progress: Progress | None = None) -> list[Finding]:
+    """Of each checkpoint and release, and of the run's own records if they are damaged. The run may be training."""
+    run = listing.store
+    findings = []
+    for item in listing.checkpoints:
+        problems = checkpoint_damage(item, read=read, progress=progress)
+        if not (problems and is_gone(item)):
+            findings.append(Finding(item.store, problems, item.manifest.size))
+    findings += [Finding(run / name, [problem]) for name, problem in listing.unreadable.items()]
+    findings += [_verify_release(release, read) for release in releases_in(run)]
+    if problems := list(_start_damage(run)):
+        findings.append(Finding(run / STARTS, problems))
+    return findings
+
+
+def checkpoint_damage(checkpoint: Checkpoint, *, read: bool = True, progress: Progress | None = None) -> list[str]:
+    """One message for each damaged file. Without `read`, the contents of the shards are taken on trust."""
+    if problems := checkpoint.damage(read=read, progress=progress):
+        return problems
+    try:
+        parts = read_index(checkpoint)
+        for rank in sorted({0, *(rank for part in parts for rank in part.trees)}):
+            checkpoint.file(state_file(rank))
+    except DamagedError as error:
+        return [str(error)]
+    unsound = (record.name for part in parts for record in part.tensors if not is_sound(record, part.shards))
+    return [f"{checkpoint.store}/{TENSORS} does not describe {name} soundly" for name in unsound]
+
+
+def is_gone(checkpoint: Checkpoint) -> bool:
+    """Tells a checkpoint that a live run has just pruned from one that is damaged."""
+    with reporting(f"list {checkpoint.store}"):
+        return MANIFEST not in checkpoint.store.list()
+
+
+def releases_in(run: Store) -> list[Store]:
+    """The directories in a run that were published to."""
+    with reporting(f"list {run}"):
+        names = [name for name, size in run.list().items() if size is None and not order_in_name(name)]
+        return [run / name for name in sorted(names) if name[0] != "." and PROVENANCE in (run / name).list()]
+
+
+def _verify_release(release: Store, read: bool) -> Finding:
+    def inspect(name: str) -> str | None:
+        if (size := sizes.get(name)) is None:
+            return f"{release}/{name} is missing"
+        intact = size == files[name].size and (not read or fingerprint(release, name, size) == files[name])
+        return None if intact else f"{release}/{name} does not match its checksum"
+
+    with reporting(f"read {release}"):
+        try:
+            files, sizes = read_provenance(release).files, release.list()
+        except DamagedError as error:
+            return Finding(release, [str(error)])
+        problems = parallel_map(inspect, files, release.threads)
+    return Finding(release, [problem for problem in problems if problem], sum(file.size for file in files.values()))
+
+
+def _start_damage(run: Store) -> Iterator[str]:
+    store = run / STARTS
+    with reporting(f"read {store}"):
+        for name in numbered(store, ".json").values():
+            try:
+                unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), Start, f"{store}/{name}")
+            except DamagedError as error:
+                yield str(error)
