@@ -80,18 +80,22 @@ class RemoteStore(Store):
 
     @contextmanager
     def stream(self, name: str) -> Iterator[Write]:
+        def write(data: Bytes) -> None:
+            with self._turn():  # not for the whole block, in which other threads may have to read what is written
+                file.write(data)
+
+        file = self._call("open", self._path(name), "wb")
+        try:
+            yield write
+        except BaseException:
+            with suppress(Exception), self._turn():
+                file.discard()
+            with suppress(AttributeError):
+                file.closed = True  # or collecting it would commit what was sent so far
+            with suppress(Exception):
+                self.remove(name)  # some drivers show a file as soon as it is opened
+            raise
         with self._turn():
-            file = self.driver.fs.open(self._path(name), "wb")
-            try:
-                yield file.write
-            except BaseException:
-                with suppress(Exception):
-                    file.discard()
-                with suppress(AttributeError):
-                    file.closed = True  # or collecting it would commit what was sent so far
-                with suppress(Exception):
-                    self.remove(name)  # some drivers show a file as soon as it is opened
-                raise
             file.close()
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
