@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ckptmgr.engine import lazy
-from ckptmgr.engine.lazy import LazyTensor, read_boxes
+from ckptmgr.engine.lazy import LazyTensor, Stored, read_boxes
 from ckptmgr.engine.reading import Reader
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import NotFoundError, OptionError, listed
+from ckptmgr.interop.folders import Folder
+from ckptmgr.interop.foreign import Opener, listing
 from ckptmgr.interop.native import open_checkpoint
-from ckptmgr.interop.resolve import SourceLike
+from ckptmgr.interop.resolve import SourceLike, store_of
 from ckptmgr.interop.source import Source
+from ckptmgr.log import log
 from ckptmgr.release.casting import is_plain_float
 from ckptmgr.release.publishing import ancestor, release
 from ckptmgr.release.request import DTypeLike, Files, Request
-from ckptmgr.run import Checkpoint, Listing, Run
+from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
-from ckptmgr.storage import Location, StorageOptions, open_store
+from ckptmgr.storage import Location, StorageOptions, Store
+
+Item = TypeVar("Item")
 
 
 def average(
@@ -41,33 +45,45 @@ def average(
     count = last if best is None else best
     if (best is None) == (last is None) or type(count) is not int or count < 1:
         raise OptionError("Give either best or last, as the number of checkpoints to average: 1 or more.")
-    listing = Listing.read(run.store if isinstance(run, Run | Checkpoint) else open_store(run, storage_options))
-    sources = [open_checkpoint(item) for item in _choose(listing, count, by_score=best is not None)]
+    store = store_of(run, storage_options)
+    sources = _choose(store, count, by_score=best is not None)
     # The first lends what cannot be averaged: counters, scales, metadata.
     lead = sources[0]
     tree = lead.tree.copy()
     tree.pop("ema", None)
     tree["model"], tree["network"] = _mean_weights(sources, widen=request.dtype is not None), ""
-    where = f"The mean of steps {listed([source.standing.step for source in sources])} of {listing.store}"
-    return release(replace(lead, location=where, tree=tree), request, [ancestor(source) for source in sources])
+    where = f"The mean of steps {listed([source.standing.step for source in sources])} of {store}"
+    mean = Source(where, "average", tree, checkpoint=lead.checkpoint)
+    return release(mean, request, [ancestor(source) for source in sources])
 
 
-def _choose(listing: Listing, count: int, *, by_score: bool) -> list[Checkpoint]:
-    """Best or newest first, each step once, and none that has diverged or was set aside."""
-    first = listing.select("release" if by_score and listing.current and listing.best else "last")
-    usable = [item for item in reversed(listing.current) if not item.diverged]
+def _choose(store: Store, count: int, *, by_score: bool) -> list[Source]:
+    run = Listing.read(store)
+    if not (run.checkpoints or run.unreadable) and (folder := Folder.find(store, listing(store), Opener())):
+        if by_score:
+            raise OptionError(f"{store} is another trainer's run, which does not score each file. Average the last.")
+        return _first(count, [(item.standing.step, item) for item in folder.newest_first()], store, by_score=False)
+    chosen = run.select("release" if by_score else "last").manifest  # fails if there is none, or the best is gone
+    for problem in run.unreadable.values():
+        log.warning("%s. Passing over it.", problem)
+    usable = [item for item in reversed(run.current) if not item.diverged]
     if by_score:
-        monitor, sign = first.manifest.monitor or "", -1 if first.manifest.mode == "max" else 1
+        monitor, sign = chosen.monitor or "", -1 if chosen.mode == "max" else 1
         scored = [item for item in usable if math.isfinite(item.metrics.get(monitor, math.nan))]
         usable = sorted(scored, key=lambda item: (sign * item.metrics[monitor], item.order))
-    by_step: dict[int, Checkpoint] = {}
-    for item in usable:
-        by_step.setdefault(item.step, item)
+    return list(map(open_checkpoint, _first(count, [(item.step, item) for item in usable], store, by_score=by_score)))
+
+
+def _first(count: int, ranked: list[tuple[int, Item]], run: Store, *, by_score: bool) -> list[Item]:
+    """Each step counts once."""
+    by_step: dict[int, Item] = {}
+    for step, item in ranked:
+        by_step.setdefault(step, item)
     if len(by_step) < count:
         kind, option = ("scored", "keep_best") if by_score else ("usable", "keep_last")
         steps = f" (steps {listed(sorted(by_step))})" if by_step else ""
         raise NotFoundError(
-            f"{listing.store} has {len(by_step)} {kind} checkpoints{steps}, too few to average {count}. "
+            f"{run} has {len(by_step)} {kind} checkpoints{steps}, too few to average {count}. "
             f"Ask for fewer, or train with {option}={count}."
         )
     return list(by_step.values())[:count]
@@ -81,14 +97,14 @@ def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
     if packed := [name for name in sets[0] if name.endswith("weight_packed")]:
         raise OptionError(f"{sources[0].location} has packed weights, which cannot be averaged: {listed(packed, 3)}.")
     origin, scratch = _Mean(), Scratch()
-    means: dict[tuple[LazyTensor, ...], LazyTensor] = {}
+    means: dict[tuple[int, ...], LazyTensor] = {}
     result = dict(sets[0])
     for name, first in sets[0].items():
-        if isinstance(first, LazyTensor) and (is_plain_float(name, first) or first.dtype.is_complex):
+        if isinstance(first, Stored) and (is_plain_float(name, first) or first.dtype.is_complex):
             terms = tuple(weights[name] for weights in sets)
             dtype = _sum_dtype(first.dtype) if widen else first.dtype
-            result[name] = means.setdefault(terms, LazyTensor(origin, terms, dtype, first.shape))
-    for reader in {term.origin for terms in means for term in terms}:
+            result[name] = means.setdefault(tuple(map(id, terms)), LazyTensor(origin, terms, dtype, tuple(first.shape)))
+    for reader in {term.origin for mean in means.values() for term in mean.key if isinstance(term, LazyTensor)}:
         if isinstance(reader, Reader):
             reader.scratch = scratch  # so that memory does not grow with the number of checkpoints
     return result

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ckptmgr.errors import DamagedError, InUseError, listed
-from ckptmgr.release.formats import ENTRIES, is_marked
+from ckptmgr.release.formats import ENTRIES, INDEX, PT, SAFETENSORS, is_marked
 from ckptmgr.release.output import Producer, constant, open_file, pump, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE, Provenance, fingerprint, read_provenance
 from ckptmgr.storage import Store
@@ -60,10 +60,11 @@ class Bundle:
             and (size := sizes.get(name)) is not None
             and fingerprint(directory, name, size) == write_file(None, name, self.files[name]).fingerprint
         }
-        if in_the_way := sorted(foreign & {*self.files, *ENTRIES, PROVENANCE} - same):
+        rivals = () if self.entry == PT else (SAFETENSORS, INDEX)  # a loader would take either for the release
+        if in_the_way := sorted(foreign & {*self.files, *rivals, PROVENANCE} - same):
             raise InUseError(
-                f"{directory} holds {listed(in_the_way)}, which ckptmgr did not write as they are, and will not "
-                "replace. Move them, or choose another destination."
+                f"{directory} holds {listed(in_the_way)}, which an earlier release did not put there, or which "
+                "someone has changed since. Move that away, or choose another destination."
             )
         return replace(self, files={name: file for name, file in self.files.items() if name not in same})
 

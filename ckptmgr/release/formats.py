@@ -104,8 +104,8 @@ def write_safetensors(cast: Cast, names: Collection[str], notes: Mapping[str, st
 
 def json_text(value: object) -> str:
     try:
-        return json.dumps(value, indent=2) + "\n"
-    except TypeError as error:
+        return json.dumps(value, indent=2, allow_nan=False) + "\n"
+    except (TypeError, ValueError) as error:
         raise UnstorableError(f"The metadata cannot be written as JSON: {error}. Publish to a .pt file.") from error
 
 

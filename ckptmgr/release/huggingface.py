@@ -55,7 +55,7 @@ def released_files(files: Mapping[str, str], dtype: torch.dtype | None) -> dict[
 
 def _followers(model: nn.Module) -> list[str]:
     patterns = [
-        (re.escape(f"{plain_name(model, prefix)}.") if prefix else "") + f".*(?:{pattern.removeprefix('^')})"
+        (re.escape(f"{plain_name(model, prefix)}.") if prefix else "") + f"(?:{pattern.removeprefix('^')})"
         for prefix, module in model.named_modules(remove_duplicate=False)
         if _ties(module)
         for pattern in getattr(module, "_tied_weights_keys", None) or ()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ckptmgr.errors import InUseError
 from ckptmgr.release.bundle import Bundle, own_files, require_replaceable
-from ckptmgr.release.formats import ENTRIES
+from ckptmgr.release.formats import ENTRIES, INDEX
 from ckptmgr.release.output import Producer, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE
 from ckptmgr.storage import LocalStore, Store
@@ -39,8 +39,11 @@ def place_directory(store: Store, bundle: Bundle) -> None:
     with _workspace(target, target.with_name(f".{target.name}{WORKSPACE}") if movable else target / WORKSPACE) as new:
         own = own_files(_store(target))
         foreign = set(os.listdir(target)) - own if target.exists() else set()
-        bundle = bundle.beside(_store(target), foreign)
         replacing = not own.isdisjoint(ENTRIES)
+        if not replacing and bundle.entry in foreign and bundle.entry != INDEX:
+            require_replaceable(_store(target), bundle.entry)  # it may be a release that was published as one file
+            foreign.remove(bundle.entry)
+        bundle = bundle.beside(_store(target), foreign)
         if replacing and (not movable or Path.cwd().is_relative_to(target)):
             if bundle.is_in(_store(target)):
                 return
@@ -127,6 +130,8 @@ def _hand_back(source: Path, target: Path) -> None:
     if not os.path.lexists(target):
         _rename(source, target)
     elif source.is_dir() and not source.is_symlink():
+        with suppress(OSError):
+            source.chmod(0o700)  # a read-only directory cannot be emptied
         for child in list(source.iterdir()):
             _hand_back(child, target / child.name)
         source.rmdir()

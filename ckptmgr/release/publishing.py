@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import torch
 
+from ckptmgr.engine.tensors import DTYPE_NAMES
 from ckptmgr.errors import DamagedError, OptionError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
@@ -28,7 +29,7 @@ from ckptmgr.schema import file_metadata, validate_checkpoint_metadata
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, reporting
 
 RELEASE = "release"
-_RESERVED = (*formats.ENTRIES, PROVENANCE, MANIFEST, remote.PENDING)
+_RESERVED = (*formats.ENTRIES, PROVENANCE, METADATA, MANIFEST, remote.PENDING)
 
 
 def publish(
@@ -74,11 +75,11 @@ def release(source: Source, request: Request, ancestors: list[Ancestor]) -> str:
             draft.cast.spare_overflowing()
             place = draft.place()
     if spared := draft.cast.spared:
-        kept = [f"{name} ({draft.cast.dtypes[name]})".replace("torch.", "") for name in spared]
-        log.warning("Not cast, as they hold values too large for %s: %s.", request.dtype, listed(kept, 100))
-    steps = listed([item.step for item in ancestors])
+        kept = listed([f"{name} ({DTYPE_NAMES[draft.cast.dtypes[name]]})" for name in spared], 100)
+        log.warning("Not cast, as %s cannot hold their values: %s.", str(request.dtype).removeprefix("torch."), kept)
+    steps = f"{'the mean of steps' if ancestors[1:] else 'step'} {listed([item.step for item in ancestors])}"
     scores = "".join(f" ({name} {float(value):g})" for name, value in draft.origin.metric.items())
-    log.info("Published %s %s%s to %s", "the mean of steps" if ancestors[1:] else "step", steps, scores, place)
+    log.info("Published %s%s to %s", steps if ancestors[0].step else "the weights", scores, place)
     return place.url
 
 
@@ -96,8 +97,10 @@ class _Draft:
         self.is_pt = request.suffix in (".pt", ".pth")
         if request.destination is None:
             self.is_pt = "schema_version" in self.metadata and not request.max_shard_size
-        elif self.is_pt and _is_local_entry(self.target):
-            self.target, self.is_one_file = self.target.split()[0], False
+        elif self.is_one_file and (directory := _enclosing_release(self.target)):
+            if not self.is_pt:
+                raise OptionError(f"{self.target} is part of a release. Publish to its directory, {directory}.")
+            self.target, self.is_one_file = directory, False
 
         if not self.is_pt:
             formats.require_safetensors(self.weights, source.location)
@@ -139,7 +142,7 @@ class _Draft:
             if self.metadata:
                 weights = {METADATA: partial(formats.write_json, self.metadata), **weights}
         beside = {name: constant(text.encode()) for name, text in sorted(texts.items())} | self.request.files
-        if unfit := [name for name in beside if name in weights or not _is_free(name)]:
+        if unfit := [name for name in beside if not _is_free(name)]:
             raise OptionError(f"{listed(unfit)} cannot go beside the weights: a release needs such names for itself.")
         fields = msgspec.structs.asdict(self.origin)
         provenance = Provenance(ckptmgr_release=1, averaged=self.averaged, not_cast=self.cast.spared, **fields)
@@ -152,11 +155,12 @@ def _automatic(source: Source) -> Store:
     return source.checkpoint.store.split()[0] / RELEASE
 
 
-def _is_local_entry(target: Store) -> bool:
-    """Whether it is the `model.pt` of a directory release, whose provenance must then change with it."""
-    directory, name = target.split()
-    provenance = provenance_in(directory) if isinstance(target, LocalStore) and name == formats.PT else None
-    return provenance is not None and name in provenance.files
+def _enclosing_release(file: Store) -> Store | None:
+    """The directory whose provenance lists this file, and would have to change with it."""
+    directory, name = file.split()
+    with reporting(f"read {directory}"):
+        provenance = provenance_in(directory)
+    return directory if provenance and name in formats.ENTRIES and name in provenance.files else None
 
 
 def _is_free(name: str) -> bool:

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -85,3 +86,20 @@ def test_packed_weights_are_refused():
     run = make_run("run", *[{"conv.weight_packed": torch.ones(2, dtype=torch.int8)}] * 2)
     with pytest.raises(OptionError, match="packed"):
         average(run, last=2)
+
+
+def test_a_best_that_is_gone_is_an_error():
+    run = make_run("run", *map(weights, range(3)), losses=[1.0, 2.0, 3.0])
+    shutil.rmtree(Run(run).best.path)
+    with pytest.raises(NotFoundError, match="gone or damaged"):
+        average(run, best=2)
+
+
+def test_another_trainers_run():
+    os.makedirs("old/weights")
+    for epoch, name in [(0, "epoch_1"), (1, "epoch_2"), (2, "epoch_3"), (2, "last")]:
+        optimizer = {"state": {0: {"step": torch.tensor(10.0 * (epoch + 1))}}, "param_groups": [{"params": [0]}]}
+        torch.save({"model": weights(epoch), "epoch": epoch, "optimizer": optimizer}, f"old/weights/{name}.pt")
+    assert same(released(average("old", "out", last=2)), mean(weights(2), weights(1)))
+    with pytest.raises(OptionError, match="does not score each"):
+        average("old", "out", best=2)

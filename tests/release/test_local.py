@@ -11,7 +11,7 @@ import torch
 from support.releases import contents, make_run, released, same, weights
 
 from ckptmgr import publish
-from ckptmgr.errors import InUseError, StorageError
+from ckptmgr.errors import InUseError, OptionError, StorageError
 from ckptmgr.release import local, output
 from ckptmgr.storage import LocalStore
 
@@ -236,3 +236,14 @@ def test_data_is_synced_and_read_back_before_it_is_renamed(run, monkeypatch, cap
         assert position < events.index(("read", f"{building}/{name}")) < moment
     assert destination != "out" or max(synced) < events.index(("fsync", building)) < moment
     assert events[moment + 1] == ("fsync", os.getcwd())
+
+
+def test_one_file_and_a_directory_release_get_along(run):
+    publish(run, "out/model.pt", which=1)
+    publish(run, "out/model.safetensors", which=1)
+    publish(run, "out")
+    publish(run, "out")
+    assert same(released("out/model.safetensors"), weights(2))
+    assert same(released("out/model.pt"), weights(1))
+    with pytest.raises(OptionError, match="part of a release"):
+        publish(run, "out/model.safetensors")
