@@ -29,7 +29,10 @@ def import_source(source: Source, writer: RunWriter) -> Checkpoint:
             "The best weights of %s (%s %g) are not available. Publishing needs a better score, or a chosen step.",
             *(source.location, source.standing.monitor, best.value),
         )
-    best = best and replace(best, order=None if holder is None else order if holder is source else best_order)
+    if best and holder:
+        best = replace(best, step=holder.standing.step, order=order if holder is source else best_order)
+    elif best:
+        best = replace(best, order=None)
     # The newest goes first: a kill in between then costs the best, and is not taken for a run that got no further.
     checkpoint = _commit(source, writer, order, best)
     if holder is not None and holder is not source:

@@ -1,18 +1,28 @@
 """The one way from a path or URL to a source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
+from ckptmgr.interop import hub
+from ckptmgr.interop.files import ForeignFile
+from ckptmgr.interop.flat_file import BEST
+from ckptmgr.interop.folders import Folder, best_of
+from ckptmgr.interop.foreign import Opener, listing
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.run import Checkpoint, Listing, Run
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.storage import Location, StorageOptions, open_store
+from ckptmgr.run.records import MANIFEST
+from ckptmgr.storage import Location, StorageOptions, Store, open_store
 
 SourceLike = Location | Run | Checkpoint
 Result = TypeVar("Result")
+Candidate = Callable[[], Source]
 
 
 def use_source(
@@ -22,29 +32,81 @@ def use_source(
     *,
     storage_options: StorageOptions = None,
     allow_pickle: bool = False,
+    monitor: str | None = None,
 ) -> Result:
     """Open a source and read it with `action`.
 
     From a run, `which` takes `"last"`, `"best"`, a step, or `"release"`: the best, or the last if no metric was ever
     recorded. Damage shows only when bytes are read, so for the last, `action` may be tried on the one before.
+    With `monitor`, a foreign source keeps its best only if that is a score of this metric.
     """
     if isinstance(which, bool) or not (isinstance(which, int) or which in ("last", "best", "release")):
         raise OptionError(f"which must be 'last', 'best' or a step, not {which!r}.")
-    store = source.store if isinstance(source, Run | Checkpoint) else open_store(source, storage_options)
-    if checkpoint := enclosing_checkpoint(store):
-        return action(open_checkpoint(checkpoint))
-    listing = Listing.read(store)
-    if not (listing.checkpoints or listing.unreadable or listing.start):
-        raise NotFoundError(f"There is no run or checkpoint at {store}.")
-    chosen = listing.select(which)
-    candidates = [chosen]
-    if which == "last" or (which == "release" and not chosen.manifest.scored):
-        candidates += [item for item in reversed(listing.current) if item.order < chosen.order and not item.diverged]
-        for problem in listing.unreadable_after(chosen.order):
-            log.warning("%s. Using the checkpoint before.", problem)
-    for candidate in candidates[:-1]:
+    candidates = _candidates(store_of(source, storage_options), which, Opener(allow_pickle, monitor))
+    candidate = next(candidates)
+    while True:
         try:
-            return action(open_checkpoint(candidate))
+            return action(_introduced(candidate(), monitor))
         except DamagedError as error:
+            if (earlier := next(candidates, None)) is None:
+                raise
             log.warning("%s. Using the checkpoint before.", error)
-    return action(open_checkpoint(candidates[-1]))
+            candidate = earlier
+
+
+def store_of(source: SourceLike, storage_options: StorageOptions) -> Store:
+    return source.store if isinstance(source, Run | Checkpoint) else open_store(source, storage_options)
+
+
+def _introduced(source: Source, monitor: str | None) -> Source:
+    standing = source.standing
+    if source.checkpoint is None and monitor and standing.monitor not in (None, monitor):
+        if standing.best:
+            source.remarks.append(f"Its best score is not inherited: it is of {standing.monitor}, not of {monitor}.")
+        source.standing = replace(standing, monitor=None, mode=None, scored=False, best=None)
+    if source.remarks:
+        log.warning("%s: %s", source.location, " ".join(source.remarks))
+    return source
+
+
+def _candidates(store: Store, which: str | int, opener: Opener) -> Iterator[Candidate]:
+    """What was asked for, and then whatever may stand in for it if it is damaged."""
+    if (file := ForeignFile.at(store)) and file.name != MANIFEST:
+        yield lambda: _chosen_in(opener.at(store), which, file.name)
+        return
+    sizes = {} if file else listing(store)
+    # Other tools write a `manifest.json` too.
+    if not any(name in sizes for name in hub.ENTRIES) and (checkpoint := enclosing_checkpoint(store)):
+        yield lambda: open_checkpoint(checkpoint)
+        return
+    run = Listing.read(store)
+    if run.checkpoints or run.unreadable or run.start:
+        yield from _in_run(run, which)
+    elif whole := opener.directory(store, sizes):
+        yield lambda: _chosen_in(whole, which)
+    elif folder := Folder.find(store, sizes, opener):
+        chosen = folder.select(which)
+        log.info("Reading %s", chosen.location)
+        yield lambda: chosen
+        if which == "last":
+            yield from (lambda item=item: item for item in folder.newest_first(without=(chosen.location,)))
+    else:
+        raise NotFoundError(f"There is no run or checkpoint at {store}.")
+
+
+def _in_run(run: Listing, which: str | int) -> Iterator[Candidate]:
+    chosen = run.select(which)
+    checkpoints = [chosen]
+    if which == "last" or (which == "release" and not chosen.manifest.scored):
+        checkpoints += [item for item in reversed(run.current) if item.order < chosen.order and not item.diverged]
+        for problem in run.unreadable_after(chosen.order):
+            log.warning("%s. Using the checkpoint before.", problem)
+    return (partial(open_checkpoint, checkpoint) for checkpoint in checkpoints)
+
+
+def _chosen_in(source: Source | None, which: str | int, name: str = "") -> Source:
+    """A file that was named is the one to read, unless the best or a step was asked for in so many words."""
+    assert source is not None
+    if isinstance(which, int) and which != source.standing.step:
+        raise NotFoundError(f"{source.location} is one checkpoint, at step {source.standing.step} and not {which}.")
+    return best_of(source) if which == "best" and source.standing.best and name != BEST else source

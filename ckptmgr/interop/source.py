@@ -56,6 +56,8 @@ class Source:
     """Set for our own format."""
     open_best: Callable[[], "Source | None"] = lambda: None
     """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
+    remarks: list[str] = field(default_factory=list)
+    """Sentences about what a foreign file lacks, which are said once, in one warning."""
 
     def scored_weights(self) -> dict[str, Any]:
         """The set that was scored, or else the average."""

@@ -1,0 +1,172 @@
+"""One flat dict: LibreYOLO's files of every era, what `load` returns, and the dicts that training scripts save."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptmgr.engine.sanitize import sanitize
+from ckptmgr.errors import listed
+from ckptmgr.interop.best import ALIASES, Score, finite, stated_best
+from ckptmgr.interop.luggage import LUGGAGE, unpack
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.interop.states import is_optimizer, plain_weights, set_optimizers, steps_taken, weights_in, whole
+from ckptmgr.run.records import Best, Standing
+from ckptmgr.schema import RELEASE_KEYS, TRAINING_KEYS, validate_checkpoint_metadata
+from ckptmgr.schema.reading import read_metadata
+
+BEST, LAST = "best.pt", "last.pt"
+Beside = Callable[[str], Source | None]
+"""Opens the file of this name in the same directory, if there is one."""
+_OTHER_NAMES = {
+    "model": ("model_state_dict", "model_state", "state_dict", "net", "network", "params"),
+    "ema": ("ema_state_dict", "model_ema", "state_dict_ema", "ema_net", "params_ema"),
+    "optimizer": ("optimizer_state_dict", "optimizer_state", "optim", "optimizers"),
+    "scheduler": ("scheduler_state_dict", "lr_scheduler", "schedulers"),
+    "scaler": ("scaler_state_dict", "amp_scaler"),
+    "global_step": ("step",),
+}
+_NOT_DERIVABLE = ("model_family", "size", "task", "nc", "imgsz")
+
+
+def with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    result = dict(values)
+    for name, others in _OTHER_NAMES.items():
+        if name not in result and (other := next((other for other in others if other in result), None)):
+            result[name] = result.pop(other)
+    return result
+
+
+class FlatSource(Source):
+    def __init__(
+        self, values: dict[Any, Any], location: str, name: str, beside: Beside, monitor: str | None, *, ours: bool
+    ) -> None:
+        """With `ours` it is a release, whose other keys are all metadata, and whose names are already plain."""
+        super().__init__(location, "checkpoint", Tree())
+        self.stated, self._name, self._beside = values, name, beside
+        self._is_libreyolo = any(key in values for key in ("schema_version", "model_family", "best_mAP50_95"))
+        self._is_libreyolo |= values.keys() == {"epoch", "model", "optimizer", "config", "loss"}
+        self.lags = "model_family" in values and not {"schema_version", "best_metric_key", LUGGAGE} & values.keys()
+        """Before 1.2, the best keys were written before the epoch's own score was compared."""
+        self._read_weights(parallel=not ours and LUGGAGE not in values)
+        self._read_training()
+        if ours:
+            self.kind, self.tree["metadata"] = "release", {key: values[key] for key in values if key != "model"}
+        else:
+            self.kind = f"{'LibreYOLO ' * self._is_libreyolo}{'training file' if self.resumable else 'weights file'}"
+            self._read_metadata()
+        if LUGGAGE in values:
+            unpack(values[LUGGAGE], self)
+        elif self.resumable:
+            self._read_best(monitor)
+
+    def _read_weights(self, *, parallel: bool) -> None:
+        def weights(key: str) -> dict[str, Any] | None:
+            found = weights_in(self.stated.get(key))
+            return None if found is None else plain_weights(found, self.location, parallel=parallel)
+
+        values, stored, live = self.stated, weights("model") or {}, weights("train_model")
+        average = weights("ema")
+        if average is not None and average.keys() != stored.keys():  # some other library's record of its average
+            average = None
+        self._averaged = live is not None or values.get("is_ema_weights", "ema_updates" in values and not average)
+        self._lost_live = live is None and self._averaged is True
+        self.tree["model"] = live or stored
+        if average or live or (self._lost_live and "optimizer" in values):
+            self.tree["ema"], self.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
+            self.standing = Standing(weights="ema")
+
+    def _read_training(self) -> None:
+        values, tree = self.stated, self.tree
+        optimizers = _as_list(values.get("optimizer"))
+        if not all(map(is_optimizer, optimizers)) or not (optimizers or (LUGGAGE in values and "epoch" in values)):
+            return
+        self.resumable = True
+        set_optimizers(tree, optimizers)
+        if schedulers := [state for state in _as_list(values.get("scheduler")) if isinstance(state, dict)]:
+            tree["scheduler"] = schedulers
+        for key in ("scaler", "rng_state", "extra", "state"):
+            if isinstance(values.get(key), dict) and values[key]:
+                tree[key] = values[key]
+        if values.get("config") is not None:
+            tree["config"] = sanitize(values["config"])
+        if (loss := finite(values.get("loss"))) is not None:
+            tree["loss"] = loss
+        step, epoch = whole(values.get("global_step")), whole(values.get("epoch"), -1)
+        if step is None:  # LibreYOLO counts no steps, but it updates its average at each
+            step = tree.get("ema_updates") or steps_taken(tree["optimizer"][0])
+        self.standing = replace(self.standing, step=step, epoch=-1 if epoch is None else epoch)
+        if epoch is None:
+            self.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
+        if self._lost_live:
+            self.remarks.append("Its live weights were not saved, so training would go on from the average.")
+
+    def _read_metadata(self) -> None:
+        values = self.stated
+        used = {*self.tree, "model", "train_model", LUGGAGE} | (
+            (TRAINING_KEYS - {"ema", "distiller", "best_loss", "rng_state"}) | ALIASES if self.resumable else set()
+        )
+        if self._is_libreyolo:
+            self.tree["metadata"] = read_metadata(values)
+            used |= RELEASE_KEYS
+            if errors := self.schema_errors():
+                lacking = [key for key in _NOT_DERIVABLE if key not in self.tree["metadata"]]
+                command = " ".join(
+                    [
+                        f"ckptmgr convert {shlex.quote(self._name)} converted.pt",
+                        *(f"--metadata {key}=..." for key in lacking),
+                    ]
+                )
+                self.remarks.insert(
+                    0, f"It does not satisfy schema v1.0 ({listed(errors, 5)}). To convert it: `{command}`."
+                )
+        if carried := {key: value for key, value in values.items() if key not in used and isinstance(key, str)}:
+            self.tree["carried"] = sanitize(carried)
+
+    def schema_errors(self) -> list[str]:
+        if not self._is_libreyolo:
+            return []
+        size = {"imgsz": self.tree["metadata"].get("imgsz")} if "imgsz" in self.stated else {}  # the pair wins
+        return validate_checkpoint_metadata({**self.stated, **size})
+
+    def _read_best(self, monitor: str | None) -> None:
+        score, earned = stated_best(self.stated, monitor), whole(self.stated.get("best_epoch")) or 0
+        finished, steps = self.standing.epoch + 1, self.standing.step
+        later = self._beside(LAST) if self.lags and self._name == BEST else None
+        if later and later.standing.best and later.standing.best.epoch == finished:  # the score of these weights
+            score, earned = Score(later.standing.monitor or "", "max", later.standing.best.value), finished
+        if self.lags and earned != finished:
+            self.remarks.append("Its best score is stale: it leaves out the file's own epoch.")
+        if isinstance(score, str):
+            self.remarks.append(f"Its best score is not inherited: {score}.")
+        if not isinstance(score, Score):
+            return
+        best = Best(score.value, steps * min(earned, finished) // max(finished, 1), earned, None)
+        self.standing = replace(self.standing, monitor=score.key, mode=score.mode, scored=True, best=best)
+        self.open_best = self._holder
+        # Where steps are counted, scores need not come at the end of an epoch, and so the epoch proves nothing.
+        by_epoch = earned and "global_step" not in self.stated
+        if earned == finished if by_epoch else self._name == BEST:
+            self.standing = replace(self.standing, metrics={score.key: score.value}, best=replace(best, step=steps))
+
+    def _holder(self) -> Source | None:
+        best = self.standing.best
+        assert best is not None
+        if self.standing.metrics:
+            return self
+        # In a file that lags, a `best.pt` of another epoch means that a better score was never written down.
+        for name in (BEST,) if self.lags else (BEST, f"epoch_{best.epoch}.pt"):
+            other = self._beside(name)
+            if other and other.standing.metrics == {self.standing.monitor: best.value}:
+                if other.standing.best and other.standing.best.epoch == best.epoch:
+                    return other
+            elif other and self.lags and other.standing.epoch + 1 == best.epoch:
+                place = {"step": other.standing.step, "epoch": other.standing.epoch}
+                other.standing = replace(self.standing, metrics={self.standing.monitor: best.value}, **place)
+                return other
+        return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,90 @@
+"""Another trainer's run: a directory of checkpoints, of which one is the last and one may be the best."""
+
+import re
+from dataclasses import dataclass
+
+from ckptmgr.errors import DamagedError, NotFoundError, listed
+from ckptmgr.interop.flat_file import BEST, LAST, FlatSource
+from ckptmgr.interop.foreign import Opener, listing
+from ckptmgr.interop.hub import Sizes
+from ckptmgr.interop.source import Source
+from ckptmgr.log import log
+from ckptmgr.storage import Store
+
+_SUBDIRECTORIES = ("weights", "checkpoints")
+_OF_A_RUN = re.compile(r"(last|best|epoch_\d+)\.pt|.+\.ckpt")
+_ANY = re.compile(r".+\.(pt|pth|safetensors)")
+
+
+@dataclass
+class Folder:
+    store: Store
+    names: list[str]
+    opener: Opener
+
+    @classmethod
+    def find(cls, store: Store, sizes: Sizes, opener: Opener) -> "Folder | None":
+        if names := sorted(filter(_OF_A_RUN.fullmatch, sizes)):
+            return cls(store, names, opener)
+        for name in _SUBDIRECTORIES:
+            if sizes.get(name, 0) is None and (found := cls.find(store / name, listing(store / name), opener)):
+                return found
+        if len(names := sorted(filter(_ANY.fullmatch, sizes))) > 1:
+            raise NotFoundError(f"{store} holds {listed(names)}. Name the one to read.")
+        return cls(store, names, opener) if names else None
+
+    def open(self, name: str) -> Source:
+        if (source := self.opener.at(self.store / name)) is None:
+            raise DamagedError(f"{self.store / name} holds no checkpoint")
+        return source
+
+    def newest_first(self, without: tuple[str, ...] = ()) -> list[Source]:
+        """By their contents: Lightning's `last.ckpt` is not always the last."""
+        sources, problems = [], []
+        for name in sorted(self.names, key=lambda name: not name.startswith("last")):
+            try:
+                sources += [] if str(self.store / name) in without else [self.open(name)]
+            except DamagedError as error:
+                problems.append(error)
+        if problems and not sources:
+            raise problems[0]
+        for problem in problems:
+            log.warning("%s. Passing over it.", problem)
+        return sorted(sources, key=lambda item: (item.resumable, item.standing.epoch, item.standing.step), reverse=True)
+
+    def last(self) -> Source:
+        """LibreYOLO writes its `last.pt` first, in place, so that it is either the newest or damaged."""
+        if LAST not in self.names:
+            return self.newest_first()[0]
+        try:
+            return self.open(LAST)
+        except DamagedError as error:
+            if len(self.names) == 1:
+                raise
+            log.warning("%s. Using the checkpoint before.", error)
+        return self.newest_first(without=(str(self.store / LAST),))[0]
+
+    def select(self, which: str | int) -> Source:
+        if isinstance(which, int):
+            sources = self.newest_first()
+            if found := next((source for source in sources if source.standing.step == which), None):
+                return found
+            steps = listed(sorted({source.standing.step for source in sources}, reverse=True))
+            raise NotFoundError(f"{self.store} has no checkpoint at step {which}. It has steps {steps}.")
+        last = self.last()
+        if which == "last":
+            return last
+        # Where no score says better, the trainer's own choice stands.
+        if BEST in self.names and (not last.standing.best or (isinstance(last, FlatSource) and last.lags)):
+            return self.open(BEST)
+        return last if which == "release" and not last.standing.best else best_of(last)
+
+
+def best_of(source: Source) -> Source:
+    best = source.standing.best
+    if best is None:
+        raise NotFoundError(f"{source.location} records no best score. Choose 'last'.")
+    if (holder := source.open_best()) is None:
+        score = f"{source.standing.monitor} {best.value:g}, epoch {best.epoch}"
+        raise NotFoundError(f"The best weights of {source.location} ({score}) are not available. Choose 'last'.")
+    return holder

@@ -1,0 +1,98 @@
+"""Lightning's `.ckpt` files, with the best that a ModelCheckpoint recorded in them."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ckptmgr.engine.sanitize import sanitize
+from ckptmgr.errors import DamagedError
+from ckptmgr.interop.best import finite
+from ckptmgr.interop.flat_file import Beside
+from ckptmgr.interop.lightning_layout import VERSION, from_lightning
+from ckptmgr.interop.luggage import LUGGAGE, unpack
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.interop.states import is_optimizer, plain_weights, set_optimizers, whole
+from ckptmgr.options import certain_direction
+from ckptmgr.run.records import Best, Mode, Standing
+
+
+def is_lightning(values: dict[Any, Any]) -> bool:
+    return VERSION in values and isinstance(values.get("state_dict"), dict)
+
+
+def lightning_source(
+    values: dict[str, Any], location: str, name: str, beside: Beside, monitor: str | None, *, unpickled: bool
+) -> Source:
+    try:
+        tree = from_lightning({key: value for key, value in values.items() if key != LUGGAGE})
+        msgspec.convert(tree, Tree)
+    except (msgspec.ValidationError, TypeError, ValueError) as error:
+        raise DamagedError(f"{location} is not laid out as Lightning does it: {error}") from error
+    tree["model"] = plain_weights(tree["model"], location, parallel=False)
+    if "ema" in tree:
+        tree["ema"] = plain_weights(tree["ema"], location, parallel=False)
+    if "optimizer" in tree and all(map(is_optimizer, tree["optimizer"])):
+        set_optimizers(tree, tree["optimizer"])
+    if unpickled:
+        tree["lightning"] = sanitize(tree["lightning"])
+    step = whole(values.get("global_step")) or 0
+    standing = Standing(step=step, epoch=_finished_epochs(values) - 1, weights="ema" if "ema" in tree else "live")
+    resumable = "optimizer" in tree
+    source = Source(location, f"Lightning {'checkpoint' if resumable else 'weights file'}", tree, standing, resumable)
+    if LUGGAGE in values:
+        unpack(values[LUGGAGE], source)
+    else:
+        _inherit_best(source, values, name, beside, monitor)
+    return source
+
+
+def _finished_epochs(values: dict[str, Any]) -> int:
+    """Lightning saves from inside an epoch, whose number is then not yet counted."""
+    try:
+        loop = values["loops"]["fit_loop"]
+        epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+        at_its_end = batches["is_last_batch"] and epochs["started"] > epochs["processed"]
+        return int(epochs["processed"] + at_its_end)
+    except (KeyError, TypeError):
+        return whole(values.get("epoch")) or 0  # before 1.6, the epoch to start with
+
+
+def _inherit_best(source: Source, values: dict[str, Any], name: str, beside: Beside, monitor: str | None) -> None:
+    callbacks = values.get("callbacks")
+    records = [
+        (state["monitor"], mode, value, re.split(r"[/\\]", str(state.get("best_model_path")))[-1])
+        for key, state in (callbacks.items() if isinstance(callbacks, dict) else ())
+        if isinstance(state, dict) and isinstance(state.get("monitor"), str)
+        if (value := finite(state.get("best_model_score"))) is not None and (mode := _mode(key, state["monitor"]))
+    ]
+    if not records:
+        return
+    key, mode, value, best_name = next((record for record in records if record[0] == monitor), records[0])
+    standing = source.standing
+    named = {counter: int(number) for counter, number in re.findall(r"(epoch|step)=(\d{1,18})", best_name)}
+    best = Best(value, named.get("step", standing.step), named.get("epoch", whole(values.get("epoch")) or 0) + 1, None)
+    source.standing = replace(standing, monitor=key, mode=mode, scored=True, best=best)
+    if name == best_name or named.get("step") == standing.step:
+        source.standing = replace(source.standing, metrics={key: value})
+
+    def open_best() -> Source | None:
+        if source.standing.metrics:
+            return source
+        # A fixed name, such as `best.ckpt`, may since have been given to other weights.
+        other = beside(best_name) if best_name.strip(".") else None
+        if other is None or other.standing.metrics != {key: value}:
+            return None
+        if other.standing.step == standing.step:
+            source.standing = other.standing
+        return source if other.standing.step == standing.step else other
+
+    source.open_best = open_best
+
+
+def _mode(state_key: object, monitor: str) -> Mode | None:
+    """A ModelCheckpoint's state does not have it, but the key of that state does."""
+    if stated := re.search(r"'mode': '(min|max)'", str(state_key)):
+        return "min" if stated[1] == "min" else "max"
+    return certain_direction(monitor)

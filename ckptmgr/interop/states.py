@@ -1,0 +1,80 @@
+"""Weights and optimizer states as other programs save them, brought into the tree's layout."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckptmgr.engine.lazy import Stored
+from ckptmgr.errors import FormatError, listed
+from ckptmgr.interop.best import finite
+from ckptmgr.interop.source import Tree
+
+_WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def is_state_dict(value: Any) -> bool:
+    """Whether it holds tensors by name, and nothing else but modules' extra state."""
+    return (
+        isinstance(value, Mapping)
+        and all(isinstance(name, str) for name in value)
+        and all(isinstance(item, Stored) or name.endswith(("_extra_state", "dtype")) for name, item in value.items())
+    )
+
+
+def weights_in(value: Any) -> Mapping[str, Any] | None:
+    """Of a state dict, a pickled module, or an average that keeps its own under `module`."""
+    if isinstance(value, nn.Module):
+        return value.state_dict()
+    if isinstance(value, Mapping) and isinstance(value.get("module"), Mapping):
+        value = value["module"]
+    holds_tensors = isinstance(value, Mapping) and any(isinstance(item, Stored) for item in value.values())
+    return value if holds_tensors and all(isinstance(name, str) for name in value) else None
+
+
+def plain_weights(weights: Mapping[str, Any], where: str, *, parallel: bool) -> dict[str, Any]:
+    """Without the levels that wrappers add. With `parallel`, a `module.` before every name is taken for one."""
+    if empty := [name for name, value in weights.items() if isinstance(value, Tensor) and value.is_meta]:
+        raise FormatError(f"{where} has no values for {listed(empty)}, which were on the meta device.")
+    names = [_WRAPPER.sub("", name) for name in weights]
+    while parallel and names and all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return dict(zip(names, weights.values(), strict=True))
+
+
+def is_optimizer(value: Any) -> bool:
+    groups = value.get("param_groups") if isinstance(value, dict) else None
+    return (
+        isinstance(groups, list)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+        and all(isinstance(key, int | str) for group in groups for key in group["params"])
+        and isinstance(value.get("state", {}), dict)
+    )
+
+
+def set_optimizers(tree: Tree, optimizers: list[dict[str, Any]]) -> None:
+    """Number the parameters by position. DCP keys them by name, or by their numbers as text."""
+    tree["optimizer"], names = [], []
+    for optimizer in optimizers:
+        keys = [key for group in optimizer["param_groups"] for key in group["params"]]
+        positions = {str(key): position for position, key in enumerate(keys)}
+        groups = [
+            {**group, "params": [positions[str(key)] for key in group["params"]]} for group in optimizer["param_groups"]
+        ]
+        state = {positions.get(str(key), key): value for key, value in optimizer.get("state", {}).items()}
+        tree["optimizer"].append({**optimizer, "state": state, "param_groups": groups})
+        names.append([_WRAPPER.sub("", key) if isinstance(key, str) else "" for key in keys])
+    if names and all(name in tree["model"] for each in names for name in each):
+        tree["parameter_names"] = names
+
+
+def steps_taken(optimizer: Mapping[str, Any]) -> int:
+    """As far as it counts them: SGD does not."""
+    first = next((state for state in optimizer["state"].values() if isinstance(state, dict) and "step" in state), {})
+    return whole(first.get("step")) or 0
+
+
+def whole(value: Any, least: int = 0) -> int | None:
+    number = finite(value)
+    return int(number) if number is not None and number.is_integer() and least <= number < 2**63 else None

@@ -1,0 +1,201 @@
+"""Files of `torch.save`. Tensors stay in the file until they are wanted, and are then checked against its CRCs."""
+
+import bisect
+import io
+import pickle
+import re
+import warnings
+import zipfile
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckptmgr.engine.lazy import LazyTensor, map_children
+from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY
+from ckptmgr.engine.tree import MAX_DEPTH
+from ckptmgr.errors import CheckpointError, DamagedError, FormatError, listed
+from ckptmgr.interop.extents import Checked, Extent, Extents, reach
+from ckptmgr.interop.files import ForeignFile
+
+ZIP = b"PK\x03\x04"
+RELEASE_COMMENT = b"ckptmgr release"
+_DESCRIPTOR_SIZES = (0, 16, 24)  # what may lie between a record's bytes and the next header
+_EXPANSION = 64
+
+
+class Loaded(NamedTuple):
+    value: Any
+    unpickled: bool = False
+    """Whether it took `allow_pickle`, and so may hold any object."""
+    is_release: bool = False
+
+
+class NeedsPickleError(FormatError):
+    def __init__(self, where: object, needs: str) -> None:
+        super().__init__(
+            f"{where} holds {needs}, and loading that would run code from the file. If you trust it, pass "
+            "allow_pickle=True, or --allow-pickle to a command."
+        )
+
+
+def is_torch_file(head: bytes) -> bool:
+    """A zip archive, or the bare pickles from before torch 1.6."""
+    return ZIP.startswith(head[:4]) or (head[:1] == pickle.PROTO and head[1:2] in b"\x02\x03\x04\x05")
+
+
+def read_torch_file(file: ForeignFile, allow_pickle: bool) -> Loaded:
+    with file.open() as stream:
+        archive = _archive(file, stream) if ZIP.startswith(file.head()[:4]) else None
+        is_release = archive is not None and archive.comment == RELEASE_COMMENT
+        if archive is not None:
+            with suppress(_NotLazy):
+                return Loaded(_lazily(file, archive, stream), is_release=is_release)
+        return load_whole(stream, str(file), file.size, allow_pickle)._replace(is_release=is_release)
+
+
+def load_whole(stream: IO[bytes], where: str, size: int, allow_pickle: bool) -> Loaded:
+    """Every tensor at once: for small blobs, and for what cannot be read in place."""
+    try:
+        stream.seek(0)
+        if stream.read(len(ZIP)) == ZIP:
+            _check_archive(stream, where, size)
+        try:
+            loaded = Loaded(_load(stream, "cpu"))
+        except pickle.UnpicklingError as refusal:
+            if not (needs := _needs(stream, refusal)):
+                raise
+            if not allow_pickle:
+                raise NeedsPickleError(where, needs) from None
+            loaded = Loaded(_load(stream, "cpu", weights_only=False), unpickled=True)
+    except CheckpointError:
+        raise
+    except (ImportError, AttributeError) as error:
+        raise FormatError(f"{where} needs code that this program does not have: {error}.") from error
+    except Exception as error:
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
+        raise DamagedError(f"{where} is truncated or damaged: {cause}") from error
+    _require_modest(loaded.value, where, size)
+    return loaded
+
+
+def _load(stream: IO[bytes], device: str, *, weights_only: bool = True) -> Any:
+    stream.seek(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected pickle protocol")
+        return torch.load(stream, map_location=device, weights_only=weights_only, mmap=False)
+
+
+def _needs(stream: IO[bytes], refusal: Exception) -> str | None:
+    """What the safe loader will not build. None if the pickle is simply broken."""
+    if first := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(refusal)):
+        names = [first[1] or first[2]]
+        with suppress(Exception):  # torch lists them for zip archives only
+            stream.seek(0)
+            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(stream)) or names
+        return f"pickled {listed(names)}"
+    # An opcode of a later protocol, in a file whose checksums are right.
+    return "a pickle that torch's safe loader cannot read" if "Unsupported operand" in str(refusal) else None
+
+
+def _archive(file: ForeignFile, stream: io.BufferedReader) -> zipfile.ZipFile:
+    try:
+        archive = zipfile.ZipFile(stream)
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        file.read(file.size - 1, file.size)  # zipfile reports a failed read as a bad file too
+        raise (
+            file.truncated() if "not a zip file" in str(error) else DamagedError(f"{file} is damaged: {error}")
+        ) from None
+    names = {name.partition("/")[2] for name in archive.namelist()}
+    if "constants.pkl" in names:
+        raise FormatError(f"{file} is a TorchScript program, not a checkpoint. Save its state_dict() instead.")
+    if "data.pkl" not in names:
+        raise FormatError(f"{file} is a zip archive, but not one that torch.save wrote. Unpack it first.")
+    return archive
+
+
+def _check_archive(stream: IO[bytes], where: str, size: int) -> None:
+    archive = zipfile.ZipFile(stream)
+    if sum(record.file_size for record in archive.infolist()) > _limit(size):
+        raise FormatError(f"{where} unpacks to over {_EXPANSION} times its size.")
+    if any(record.CRC for record in archive.infolist()) and archive.testzip():  # torch can be told to write none
+        raise DamagedError(f"{where} does not match its checksums")
+
+
+def _limit(size: int) -> int:
+    return _EXPANSION * size + (16 << 20)
+
+
+def _require_modest(value: Any, where: object, size: int) -> None:
+    """A pickle can repeat a list by reference, and a tensor can repeat an element, far beyond the file's size."""
+    known: dict[int, tuple[int, int]] = {}
+
+    def measure(item: Any, depth: int) -> tuple[int, int]:
+        if isinstance(item, Tensor):
+            return (item.numel() * item.element_size() if item.layout is torch.strided else 0), 0
+        if not isinstance(item, dict | list | tuple | set):
+            return _EXPANSION // 8 + (len(item) if isinstance(item, str | bytes) else 0), 0
+        if id(item) not in known and depth < MAX_DEPTH:
+            parts = [measure(child, depth + 1) for child in (item.values() if isinstance(item, dict) else item)]
+            weight = _EXPANSION + sum(weight for weight, _ in parts)
+            known[id(item)] = weight, 1 + max((height for _, height in parts), default=0)
+        if id(item) not in known or depth + known[id(item)][1] > MAX_DEPTH:
+            raise FormatError(f"{where} holds itself, or is nested over {MAX_DEPTH} deep.")
+        return known[id(item)]
+
+    if measure(value, 0)[0] > _limit(size):
+        raise FormatError(f"{where} repeats its contents to over {_EXPANSION} times its size.")
+
+
+class _NotLazy(Exception):
+    """The file is compressed, holds unusual tensors or objects, or is damaged. Loading it whole tells which."""
+
+
+def _lazily(file: ForeignFile, archive: zipfile.ZipFile, stream: io.BufferedReader) -> Any:
+    records = sorted(archive.infolist(), key=lambda record: record.header_offset)
+    starts = [record.header_offset for record in records] + [archive.start_dir]
+    by_name = {record.filename.partition("/")[2]: record for record in records}
+    try:
+        if any(record.compress_type for record in records):
+            raise _NotLazy
+        if "byteorder" in by_name and by_name["byteorder"].file_size != len("little"):
+            raise _NotLazy
+        if by_name["data.pkl"].CRC:
+            archive.read(by_name["data.pkl"])  # which checks it
+        skeleton = _load(stream, "meta")
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise _NotLazy from error
+    _require_modest(skeleton, file, file.size)
+    origin, stretches, made = Extents(file), dict[int, Checked | None](), dict[object, LazyTensor]()
+
+    def lazy(tensor: Tensor) -> Any:
+        plain = type(tensor) in ORDINARY and tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES
+        if not plain or tensor.is_conj() or tensor.is_neg():
+            raise _NotLazy
+        if not tensor.numel():
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+        # torch works out where each storage lies, and the archive's directory must agree.
+        storage, width = tensor.untyped_storage(), tensor.element_size()
+        start = getattr(storage, "_checkpoint_offset", None) or 0
+        position = bisect.bisect_left(starts, start)
+        if not 0 < position < len(starts) or records[position - 1].file_size != storage.nbytes():
+            raise _NotLazy
+        stop, crc = start + storage.nbytes(), records[position - 1].CRC
+        offset, shape, strides = start + int(tensor.storage_offset()) * width, tuple(tensor.shape), tensor.stride()
+        if starts[position] - stop not in _DESCRIPTOR_SIZES or offset + reach(shape, strides) * width > stop:
+            raise _NotLazy
+        extent = Extent(offset, strides, stretches.setdefault(start, Checked(start, stop, crc) if crc else None))
+        return made.setdefault((extent, tensor.dtype, shape), LazyTensor(origin, extent, tensor.dtype, shape))
+
+    def visit(_: object, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return lazy(value)
+        # An object that was allowed through `add_safe_globals` may hold tensors out of our reach.
+        if not isinstance(value, dict | list | tuple) and type(value).__module__ not in ("builtins", "torch"):
+            raise _NotLazy
+        return map_children(value, visit)
+
+    return visit(None, skeleton)
