@@ -56,14 +56,13 @@ def _identity(tensor: Stored) -> object:
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def require_safetensors(weights: Mapping[str, Any], where: str) -> None:
-    unfit = [
+def beyond_safetensors(weights: Mapping[str, Any]) -> list[str]:
+    """What only a `.pt` can hold, such as a module's extra state."""
+    return [
         name
         for name, value in weights.items()
         if not isinstance(value, Stored) or value.dtype not in DTYPE_NAMES or value.dtype == torch.complex128
     ]
-    if unfit:
-        raise UnstorableError(f"safetensors cannot hold {listed(unfit)} of {where}. Publish to a .pt file instead.")
 
 
 def safetensors_files(cast: Cast, aliases: Mapping[str, str], max_shard_size: int) -> dict[str, Producer]:

@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from ckptmgr.engine.tensors import DTYPE_NAMES
-from ckptmgr.errors import DamagedError, OptionError, listed
+from ckptmgr.errors import DamagedError, OptionError, UnstorableError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
@@ -95,15 +95,16 @@ class _Draft:
 
         self.target, self.is_one_file = request.destination or _automatic(source), request.is_one_file
         self.is_pt = request.suffix in (".pt", ".pth")
+        unfit = formats.beyond_safetensors(self.weights)
         if request.destination is None:
-            self.is_pt = "schema_version" in self.metadata and not request.max_shard_size
+            self.is_pt = bool("schema_version" in self.metadata or unfit) and not request.max_shard_size
         elif self.is_one_file and (directory := _enclosing_release(self.target)):
             if not self.is_pt:
                 raise OptionError(f"{self.target} is part of a release. Publish to its directory, {directory}.")
             self.target, self.is_one_file = directory, False
 
-        if not self.is_pt:
-            formats.require_safetensors(self.weights, source.location)
+        if unfit and not self.is_pt:
+            raise UnstorableError(f"safetensors cannot hold {listed(unfit)}. Publish to a .pt file instead.")
         followers = None if self.is_pt else huggingface.followers(self.described)
         tensors, self.aliases = formats.untie(self.weights, followers)
         if not tensors:

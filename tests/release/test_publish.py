@@ -258,6 +258,7 @@ def test_the_infinities_of_a_diverged_checkpoint_are_refused():
 def test_extra_state_goes_only_where_it_can_be_loaded():
     run = make_run("run", {**weights(0), "layer0._extra_state": {"mode": "fast", "scale": torch.ones(2)}})
     assert released(publish(run, "out.pt"))["layer0._extra_state"]["scale"].tolist() == [1, 1]
+    assert publish(run) == os.path.abspath("run/release/model.pt")
     with pytest.raises(UnstorableError, match=r"layer0\._extra_state.*\.pt"):
         publish(run, "out")
     with pytest.raises(UnstorableError, match="_extra_state would not load under weights_only"):
