@@ -38,19 +38,19 @@ class Folder:
             raise DamagedError(f"{self.store / name} holds no checkpoint")
         return source
 
-    def newest_first(self, without: tuple[str, ...] = ()) -> list[Source]:
+    def newest_first(self, without: str = "") -> list[Source]:
         """By their contents: Lightning's `last.ckpt` is not always the last."""
         sources, problems = [], []
         for name in sorted(self.names, key=lambda name: not name.startswith("last")):
             try:
-                sources += [] if str(self.store / name) in without else [self.open(name)]
+                sources += [] if str(self.store / name) == without else [self.open(name)]
             except DamagedError as error:
                 problems.append(error)
         if problems and not sources:
             raise problems[0]
         for problem in problems:
             log.warning("%s. Passing over it.", problem)
-        return sorted(sources, key=lambda item: (item.resumable, item.standing.epoch, item.standing.step), reverse=True)
+        return sorted(sources, key=_recency, reverse=True)
 
     def last(self) -> Source:
         """LibreYOLO writes its `last.pt` first, in place, so that it is either the newest or damaged."""
@@ -62,7 +62,7 @@ class Folder:
             if len(self.names) == 1:
                 raise
             log.warning("%s. Using the checkpoint before.", error)
-        return self.newest_first(without=(str(self.store / LAST),))[0]
+        return self.newest_first(without=str(self.store / LAST))[0]
 
     def select(self, which: str | int) -> Source:
         if isinstance(which, int):
@@ -78,6 +78,11 @@ class Folder:
         if BEST in self.names and (not last.standing.best or (isinstance(last, FlatSource) and last.lags)):
             return self.open(BEST)
         return last if which == "release" and not last.standing.best else best_of(last)
+
+
+def _recency(source: Source) -> tuple[int, ...]:
+    """Of two files from one step, the one that is not the best may have been saved before the score was known."""
+    return source.resumable, source.standing.epoch, source.standing.step, bool(source.standing.metrics)
 
 
 def best_of(source: Source) -> Source:

@@ -32,6 +32,8 @@ class Opener:
     def file(self, file: ForeignFile) -> Source:
         if file.name.endswith(hub.INDEX):
             return hub.hub_source(file.directory, listing(file.directory), file.name, self.allow_pickle)
+        if file.name == dcp.METADATA:
+            return self._dcp(file, listing(file.directory))
         head = file.head()
         if is_safetensors(head):
             return _safetensors_source(file)
@@ -46,7 +48,7 @@ class Opener:
     def at(self, place: Store) -> Source | None:
         """The one checkpoint that a file or a directory is. None if it is a directory of several, or of none."""
         if file := ForeignFile.at(place):
-            return self.at(file.directory) if file.name == dcp.METADATA else self.file(file)
+            return self.file(file)
         return self.directory(place, listing(place))
 
     def directory(self, directory: Store, sizes: hub.Sizes) -> Source | None:
@@ -55,12 +57,7 @@ class Opener:
 
         names = [name for name, size in sizes.items() if size is not None]
         if dcp.METADATA in names:
-            loaded = dcp.read_dcp(file(dcp.METADATA), sizes, self.allow_pickle)
-            if _LIGHTNING_REST in names:
-                loaded = _joined(loaded, read_torch_file(file(_LIGHTNING_REST), self.allow_pickle))
-            source = self._interpret(loaded, *directory.split())
-            source.kind = "DCP checkpoint"
-            return source
+            return self._dcp(file(dcp.METADATA), sizes)
         if any(name.endswith(".distcp") for name in names):
             raise DamagedError(f"{directory} is missing {dcp.METADATA}, so its save or its copy did not finish")
         indexes = [name for name in names if name.endswith((f".safetensors{hub.INDEX}", f".bin{hub.INDEX}"))]
@@ -75,6 +72,14 @@ class Opener:
             source.standing = hub.released_standing(provenance)
             return source
         return None
+
+    def _dcp(self, metadata: ForeignFile, sizes: hub.Sizes) -> Source:
+        loaded = dcp.read_dcp(metadata, sizes, self.allow_pickle)
+        if _LIGHTNING_REST in sizes and (rest := metadata.beside(_LIGHTNING_REST)):
+            loaded = _joined(loaded, read_torch_file(rest, self.allow_pickle))
+        source = self._interpret(loaded, *metadata.directory.split())
+        source.kind = "DCP checkpoint"
+        return source
 
     def _interpret(self, loaded: Loaded, directory: Store, name: str) -> Source:
         def beside(other: str) -> Source | None:

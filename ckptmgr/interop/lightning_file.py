@@ -74,7 +74,7 @@ def _inherit_best(source: Source, values: dict[str, Any], name: str, beside: Bes
     named = {counter: int(number) for counter, number in re.findall(r"(epoch|step)=(\d{1,18})", best_name)}
     best = Best(value, named.get("step", standing.step), named.get("epoch", whole(values.get("epoch")) or 0) + 1, None)
     source.standing = replace(standing, monitor=key, mode=mode, scored=True, best=best)
-    if name == best_name or named.get("step") == standing.step:
+    if named["step"] == standing.step if "step" in named else name == best_name:
         source.standing = replace(source.standing, metrics={key: value})
 
     def open_best() -> Source | None:

@@ -1,9 +1,9 @@
 """`load` and `load_weights`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.weights import Weights
@@ -48,8 +48,19 @@ def load_weights(
     weights = Weights(model)
 
     def read(opened: Source) -> None:
-        whole = weights.live().keys() == opened.scored_weights().keys()  # the module around the network will do too
-        weights.load(opened.scored_weights() if whole else opened.released_weights(), opened.location)
+        weights.load(weights_for(weights.live(), opened), opened.location)
 
     use_source(source, read, which, storage_options=storage_options, allow_pickle=allow_pickle)
     return model
+
+
+def weights_for(live: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    """The source's scored weights, under the names that `live` has for them."""
+    if live.keys() == source.scored_weights().keys():  # the module around the network will do too
+        return source.scored_weights()
+    stored = source.released_weights()
+    if live.keys() == (renamed := {f"module.{name}": value for name, value in stored.items()}).keys():
+        return renamed  # a reader took the model's only child for a DataParallel wrapper
+    # A safetensors file has tied weights under one of their names.
+    by_parameter = {id(live[name]): value for name, value in stored.items() if isinstance(live.get(name), Tensor)}
+    return {name: by_parameter[id(value)] for name, value in live.items() if id(value) in by_parameter} | stored

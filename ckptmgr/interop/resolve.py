@@ -7,7 +7,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
-from ckptmgr.interop import hub
 from ckptmgr.interop.files import ForeignFile
 from ckptmgr.interop.flat_file import BEST
 from ckptmgr.interop.folders import Folder, best_of
@@ -17,7 +16,7 @@ from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.run import Checkpoint, Listing, Run
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import MANIFEST
+from ckptmgr.run.records import FILES, MANIFEST, TENSORS
 from ckptmgr.storage import Location, StorageOptions, Store, open_store
 
 SourceLike = Location | Run | Checkpoint
@@ -72,26 +71,30 @@ def _introduced(source: Source, monitor: str | None) -> Source:
 def _candidates(store: Store, which: str | int, opener: Opener) -> Iterator[Candidate]:
     """What was asked for, and then whatever may stand in for it if it is damaged."""
     if (file := ForeignFile.at(store)) and file.name != MANIFEST:
-        yield lambda: _chosen_in(opener.at(store), which, file.name)
-        return
+        return iter([lambda: _chosen_in(opener.file(file), which, file.name)])
     sizes = {} if file else listing(store)
-    # Other tools write a `manifest.json` too.
-    if not any(name in sizes for name in hub.ENTRIES) and (checkpoint := enclosing_checkpoint(store)):
-        yield lambda: open_checkpoint(checkpoint)
-        return
+    try:
+        if checkpoint := enclosing_checkpoint(store):
+            return iter([partial(open_checkpoint, checkpoint)])
+    except DamagedError:
+        if file or FILES in sizes or TENSORS in sizes:  # other tools write a `manifest.json` too
+            raise
     run = Listing.read(store)
     if run.checkpoints or run.unreadable or run.start:
-        yield from _in_run(run, which)
-    elif whole := opener.directory(store, sizes):
-        yield lambda: _chosen_in(whole, which)
-    elif folder := Folder.find(store, sizes, opener):
-        chosen = folder.select(which)
-        log.info("Reading %s", chosen.location)
-        yield lambda: chosen
-        if which == "last":
-            yield from (lambda item=item: item for item in folder.newest_first(without=(chosen.location,)))
-    else:
-        raise NotFoundError(f"There is no run or checkpoint at {store}.")
+        return _in_run(run, which)
+    if whole := opener.directory(store, sizes):
+        return iter([partial(_chosen_in, whole, which)])
+    if folder := Folder.find(store, sizes, opener):
+        return _in_folder(folder, which)
+    raise NotFoundError(f"There is no run or checkpoint at {store}.")
+
+
+def _in_folder(folder: Folder, which: str | int) -> Iterator[Candidate]:
+    chosen = folder.select(which)
+    log.info("Reading %s", chosen.location)
+    yield lambda: chosen
+    if which == "last":
+        yield from (partial(_chosen_in, item, which) for item in folder.newest_first(without=chosen.location))
 
 
 def _in_run(run: Listing, which: str | int) -> Iterator[Candidate]:
@@ -104,9 +107,8 @@ def _in_run(run: Listing, which: str | int) -> Iterator[Candidate]:
     return (partial(open_checkpoint, checkpoint) for checkpoint in checkpoints)
 
 
-def _chosen_in(source: Source | None, which: str | int, name: str = "") -> Source:
+def _chosen_in(source: Source, which: str | int, name: str = "") -> Source:
     """A file that was named is the one to read, unless the best or a step was asked for in so many words."""
-    assert source is not None
     if isinstance(which, int) and which != source.standing.step:
         raise NotFoundError(f"{source.location} is one checkpoint, at step {source.standing.step} and not {which}.")
     return best_of(source) if which == "best" and source.standing.best and name != BEST else source

@@ -54,17 +54,17 @@ def is_optimizer(value: Any) -> bool:
 
 
 def set_optimizers(tree: Tree, optimizers: list[dict[str, Any]]) -> None:
-    """Number the parameters by position. DCP keys them by name, or by their numbers as text."""
+    """With parameters as numbers. DCP keys their state by name, or by their numbers as text."""
     tree["optimizer"], names = [], []
     for optimizer in optimizers:
         keys = [key for group in optimizer["param_groups"] for key in group["params"]]
-        positions = {str(key): position for position, key in enumerate(keys)}
+        numbers = {str(key): key if isinstance(key, int) else position for position, key in enumerate(keys)}
         groups = [
-            {**group, "params": [positions[str(key)] for key in group["params"]]} for group in optimizer["param_groups"]
+            {**group, "params": [numbers[str(key)] for key in group["params"]]} for group in optimizer["param_groups"]
         ]
-        state = {positions.get(str(key), key): value for key, value in optimizer.get("state", {}).items()}
+        state = {numbers.get(str(key), key): value for key, value in optimizer.get("state", {}).items()}
         tree["optimizer"].append({**optimizer, "state": state, "param_groups": groups})
-        names.append([_WRAPPER.sub("", key) if isinstance(key, str) else "" for key in keys])
+        names.append([_WRAPPER.sub("", str(key)) for key in keys])
     if names and all(name in tree["model"] for each in names for name in each):
         tree["parameter_names"] = names
 

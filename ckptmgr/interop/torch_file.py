@@ -59,12 +59,13 @@ def load_whole(stream: IO[bytes], where: str, size: int, allow_pickle: bool) -> 
     """Every tensor at once: for small blobs, and for what cannot be read in place."""
     try:
         stream.seek(0)
-        if stream.read(len(ZIP)) == ZIP:
+        if zipped := stream.read(len(ZIP)) == ZIP:
             _check_archive(stream, where, size)
         try:
             loaded = Loaded(_load(stream, "cpu"))
         except pickle.UnpicklingError as refusal:
-            if not (needs := _needs(stream, refusal)):
+            ran_out = not zipped and not stream.read(1)  # half a name is no class that we refuse
+            if ran_out or not (needs := _needs(stream, refusal)):
                 raise
             if not allow_pickle:
                 raise NeedsPickleError(where, needs) from None
