@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,6 +43,12 @@ class LocalStore(Store):
                     elif entry.is_file():
                         found[entry.name] = entry.stat().st_size
         return found
+
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.stat(self._path(name))
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+        return None
 
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         with open(self._path(name), "rb", buffering=0) as file:

@@ -69,6 +69,13 @@ class RemoteStore(Store):
             if entry["name"].strip("/") != self.path.strip("/")  # a file, or a directory's marker, lists itself
         }
 
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            entry = self._call("info", self._path(name))
+            if entry["type"] != "directory":  # a web server need not state a length
+                return len(self.read(name)) if entry["size"] is None else int(entry["size"])
+        return None
+
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         if stop is not None and stop <= start:
             return b""

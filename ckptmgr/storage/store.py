@@ -59,6 +59,10 @@ class Store(ABC):
         """Each file with its size, each subdirectory with None. Empty if there is no such directory."""
 
     @abstractmethod
+    def size(self, name: str) -> int | None:
+        """Of one file, without a listing, which a web server would refuse. None if there is no such file."""
+
+    @abstractmethod
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         """Read a range, which is cut short by the end of the file.
 
