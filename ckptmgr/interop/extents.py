@@ -1,8 +1,9 @@
 """Lazy tensors whose elements lie, uncompressed, at known places in one foreign file."""
 
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -29,11 +30,13 @@ class Checked:
     stop: int
     expected: int
     crc: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def feed(self, start: int, data: Bytes) -> None:
-        if start <= self.position < (stop := min(self.stop, start + len(data))):
-            self.crc = zlib.crc32(memoryview(data)[self.position - start : stop - start], self.crc)
-            self.position = stop
+        with self._lock:
+            if start <= self.position < (stop := min(self.stop, start + len(data))):
+                self.crc = zlib.crc32(memoryview(data)[self.position - start : stop - start], self.crc)
+                self.position = stop
 
 
 class Extent(NamedTuple):
@@ -57,9 +60,11 @@ class Extents:
     def __init__(self, file: ForeignFile, scratch: Scratch | None = None, check: Callable[[], None] = lambda: None):
         """`check` is called before any read."""
         self._file, self._scratch, self._check = file, scratch or Scratch(), check
+        self._checking = threading.Lock()
 
     def read(self, requests: Sequence[Request]) -> None:
-        self._check()
+        with self._checking:
+            self._check()
         copies = sorted((copy for request in requests for copy in _copies(*request)), key=lambda copy: copy.first)
         parallel_map(self._read_in_turn, _jobs(copies), self._file.directory.threads)
 
@@ -70,9 +75,8 @@ class Extents:
             for stretch in {copy.extent.within: None for span in spans for copy in span}:
                 if stretch is None:
                     continue
-                while stretch.position < stretch.stop:  # only part of it was wanted
-                    stop = min(stretch.stop, stretch.position + READ_BYTES)
-                    stretch.feed(stretch.position, self._file.read(stretch.position, stop, buffer))
+                while (start := stretch.position) < stretch.stop:  # only part of it was wanted
+                    stretch.feed(start, self._file.read(start, min(stretch.stop, start + READ_BYTES), buffer))
                 if stretch.crc != stretch.expected:
                     raise DamagedError(f"{self._file} does not match its checksums")
 

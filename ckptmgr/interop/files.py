@@ -4,14 +4,13 @@ import codecs
 import io
 import os
 import re
-import stat
 from typing import Any, TypeVar
 
 import msgspec
 
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.records import parse
-from ckptmgr.storage import Bytes, LocalStore, Store, reporting
+from ckptmgr.storage import Bytes, Store, reporting
 
 MAX_TEXT_BYTES = 256 << 20
 _HEAD = 1024
@@ -35,21 +34,10 @@ class ForeignFile:
     @classmethod
     def at(cls, place: Store) -> "ForeignFile | None":
         """None if there is a directory, or nothing. The parent is not listed, which a web server would not allow."""
+        directory, name = place.split()
         with reporting(f"read {place}"):
-            try:
-                if isinstance(place, LocalStore):
-                    status = os.stat(place.url)
-                    return cls(*place.split(), status.st_size) if stat.S_ISREG(status.st_mode) else None
-                entry = place.driver.fs.info(place.path)  # type: ignore[attr-defined]
-            except (FileNotFoundError, NotADirectoryError):
-                return None
-            if entry["type"] == "directory":
-                return None
-            file = cls(*place.split(), entry["size"])
-            if file.size is None:  # a server that streams its reply
-                file._whole = file.directory.read(file.name)
-                file.size = len(file._whole)
-            return file
+            size = directory.size(name) if name else None
+        return None if size is None else cls(directory, name, size)
 
     def __str__(self) -> str:
         return str(self.directory / self.name)

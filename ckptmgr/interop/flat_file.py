@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from ckptmgr.engine.sanitize import sanitize
-from ckptmgr.errors import listed
+from ckptmgr.errors import DamagedError, listed
 from ckptmgr.interop.best import ALIASES, Score, finite, stated_best
 from ckptmgr.interop.luggage import LUGGAGE, unpack
 from ckptmgr.interop.source import Source, Tree
@@ -35,6 +36,8 @@ def with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
     for name, others in _OTHER_NAMES.items():
         if name not in result and (other := next((other for other in others if other in result), None)):
             result[name] = result.pop(other)
+    if result.get("model") is None and "ema" in result:  # only the average was kept
+        result["model"], result["is_ema_weights"] = result.pop("ema"), True
     return result
 
 
@@ -70,8 +73,8 @@ class FlatSource(Source):
         average = weights("ema")
         if average is not None and average.keys() != stored.keys():  # some other library's record of its average
             average = None
-        self._averaged = live is not None or values.get("is_ema_weights", "ema_updates" in values and not average)
-        self._lost_live = live is None and self._averaged is True
+        averaged = values.get("is_ema_weights", "ema_updates" in values and not average) is True
+        self._lost_live = averaged and live is None
         self.tree["model"] = live or stored
         if average or live or (self._lost_live and "optimizer" in values):
             self.tree["ema"], self.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
@@ -86,9 +89,11 @@ class FlatSource(Source):
         set_optimizers(tree, optimizers)
         if schedulers := [state for state in _as_list(values.get("scheduler")) if isinstance(state, dict)]:
             tree["scheduler"] = schedulers
-        for key in ("scaler", "rng_state", "extra", "state"):
+        for key in ("scaler", "extra", "state"):
             if isinstance(values.get(key), dict) and values[key]:
                 tree[key] = values[key]
+        if isinstance(values.get("rng_state"), dict) and "torch" in values["rng_state"]:
+            tree["rng_state"] = values["rng_state"]
         if values.get("config") is not None:
             tree["config"] = sanitize(values["config"])
         if (loss := finite(values.get("loss"))) is not None:
@@ -99,6 +104,8 @@ class FlatSource(Source):
         self.standing = replace(self.standing, step=step, epoch=-1 if epoch is None else epoch)
         if epoch is None:
             self.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
+        elif not self._is_libreyolo and "is_ema_weights" not in values:  # scripts differ, and nothing tells how
+            self.remarks.append(f"Its epoch, {epoch}, is taken for the last one finished, counted from 0.")
         if self._lost_live:
             self.remarks.append("Its live weights were not saved, so training would go on from the average.")
 
@@ -111,18 +118,13 @@ class FlatSource(Source):
             self.tree["metadata"] = read_metadata(values)
             used |= RELEASE_KEYS
             if errors := self.schema_errors():
-                lacking = [key for key in _NOT_DERIVABLE if key not in self.tree["metadata"]]
-                command = " ".join(
-                    [
-                        f"ckptmgr convert {shlex.quote(self._name)} converted.pt",
-                        *(f"--metadata {key}=..." for key in lacking),
-                    ]
-                )
-                self.remarks.insert(
-                    0, f"It does not satisfy schema v1.0 ({listed(errors, 5)}). To convert it: `{command}`."
-                )
+                self.remarks.insert(0, f"It does not satisfy schema v1.0 ({listed(errors, 5)}). {self._remedy()}")
         if carried := {key: value for key, value in values.items() if key not in used and isinstance(key, str)}:
             self.tree["carried"] = sanitize(carried)
+
+    def _remedy(self) -> str:
+        options = "".join(f" --metadata {key}=..." for key in _NOT_DERIVABLE if key not in self.tree["metadata"])
+        return f"To convert it: `ckptmgr convert {shlex.quote(self._name)} converted.pt{options}`."
 
     def schema_errors(self) -> list[str]:
         if not self._is_libreyolo:
@@ -133,7 +135,9 @@ class FlatSource(Source):
     def _read_best(self, monitor: str | None) -> None:
         score, earned = stated_best(self.stated, monitor), whole(self.stated.get("best_epoch")) or 0
         finished, steps = self.standing.epoch + 1, self.standing.step
-        later = self._beside(LAST) if self.lags and self._name == BEST else None
+        later = None
+        with suppress(DamagedError):
+            later = self._beside(LAST) if self.lags and self._name == BEST else None
         if later and later.standing.best and later.standing.best.epoch == finished:  # the score of these weights
             score, earned = Score(later.standing.monitor or "", "max", later.standing.best.value), finished
         if self.lags and earned != finished:
@@ -153,7 +157,7 @@ class FlatSource(Source):
     def _holder(self) -> Source | None:
         best = self.standing.best
         assert best is not None
-        if self.standing.metrics:
+        if self.holds_best:
             return self
         # In a file that lags, a `best.pt` of another epoch means that a better score was never written down.
         for name in (BEST,) if self.lags else (BEST, f"epoch_{best.epoch}.pt"):

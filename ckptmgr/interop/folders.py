@@ -82,7 +82,7 @@ class Folder:
 
 def _recency(source: Source) -> tuple[int, ...]:
     """Of two files from one step, the one that is not the best may have been saved before the score was known."""
-    return source.resumable, source.standing.epoch, source.standing.step, bool(source.standing.metrics)
+    return source.resumable, source.standing.epoch, source.standing.step, source.holds_best
 
 
 def best_of(source: Source) -> Source:

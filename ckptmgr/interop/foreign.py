@@ -88,7 +88,7 @@ class Opener:
         location, values = str(directory / name), loaded.value
         if isinstance(values, dict) and is_lightning(values):
             return lightning_source(values, location, name, beside, self.monitor, unpickled=loaded.unpickled)
-        if (flat := _flat(values)) is not None:
+        if (flat := values if loaded.is_release else _flat(values)) is not None:
             return FlatSource(flat, location, name, beside, self.monitor, ours=loaded.is_release)
         weights = weights_in(values)
         if weights is None or (weights is values and not is_state_dict(values)):
@@ -109,7 +109,7 @@ def _kind(value: object) -> str:
 def _flat(values: Any) -> dict[Any, Any] | None:
     if not isinstance(values, dict):
         return None
-    renamed = with_our_names(values)
+    renamed = values if "schema_version" in values else with_our_names(values)
     if weights_in(renamed.get("model")) is not None or ("schema_version" in values and renamed.get("model") == {}):
         return renamed
     # DCP's recipes put everything in one stateful object.
@@ -123,11 +123,8 @@ def _joined(sharded: Loaded, rest: Loaded) -> Loaded:
     values = {**rest.value, **sharded.value}
     if VERSION in values:
         values["state_dict"] = values.pop("model" if "model" in sharded.value else "state_dict", None)
-        numbered = sorted(
-            (key for key in sharded.value if re.fullmatch(r"optimizer_\d+", key)), key=lambda k: int(k[10:])
-        )
-        if numbered:
-            values["optimizer_states"] = [values.pop(key) for key in numbered]
+        if count := sum(bool(re.fullmatch(r"optimizer_\d+", key)) for key in sharded.value):
+            values["optimizer_states"] = [values.pop(f"optimizer_{position}", None) for position in range(count)]
     return Loaded(values, sharded.unpickled or rest.unpickled)
 
 

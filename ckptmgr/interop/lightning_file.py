@@ -78,7 +78,7 @@ def _inherit_best(source: Source, values: dict[str, Any], name: str, beside: Bes
         source.standing = replace(source.standing, metrics={key: value})
 
     def open_best() -> Source | None:
-        if source.standing.metrics:
+        if source.holds_best:
             return source
         # A fixed name, such as `best.ckpt`, may since have been given to other weights.
         other = beside(best_name) if best_name.strip(".") else None

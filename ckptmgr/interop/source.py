@@ -59,6 +59,12 @@ class Source:
     remarks: list[str] = field(default_factory=list)
     """Sentences about what a foreign file lacks, which are said once, in one warning."""
 
+    @property
+    def holds_best(self) -> bool:
+        """Whether these very weights have the best score."""
+        standing = self.standing
+        return standing.best is not None and standing.metrics.get(standing.monitor or "") == standing.best.value
+
     def scored_weights(self) -> dict[str, Any]:
         """The set that was scored, or else the average."""
         return self.tree["ema"] if "ema" in self.tree and self.standing.weights == "ema" else self.tree["model"]

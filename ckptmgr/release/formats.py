@@ -16,6 +16,7 @@ from ckptmgr.engine.lazy import LazyTensor, Stored, map_children, materialize
 from ckptmgr.engine.shard import header_entry, safetensors_header
 from ckptmgr.engine.tensors import DTYPE_NAMES, as_tensor, copy_all
 from ckptmgr.errors import UnstorableError, listed
+from ckptmgr.interop.torch_file import RELEASE_COMMENT
 from ckptmgr.release.casting import Cast
 from ckptmgr.release.output import Producer
 from ckptmgr.storage import Bytes, Store, Write, aligned_buffer
@@ -26,14 +27,13 @@ INDEX = "model.safetensors.index.json"
 ENTRIES = (PT, SAFETENSORS, INDEX)
 """The files by which a loader finds a directory's weights."""
 # A lone file has no provenance beside it, so a mark shows that it is ours: a zip comment, or the header's start.
-_COMMENT = b"ckptmgr release"
 _MARK = {"ckptmgr": "release"}
 _MARKED_HEADER = b'{"__metadata__":{"ckptmgr":"release"'
 
 
 def is_marked(directory: Store, name: str, size: int) -> bool:
     return (
-        directory.read(name, max(0, size - len(_COMMENT)), size) == _COMMENT
+        directory.read(name, max(0, size - len(RELEASE_COMMENT)), size) == RELEASE_COMMENT
         or directory.read(name, 0, min(size, 8 + len(_MARKED_HEADER)))[8:] == _MARKED_HEADER
     )
 
@@ -190,4 +190,4 @@ class _Archive:
     def close(self) -> None:
         if self._failure:
             raise self._failure
-        self._write(struct.pack("<H", len(_COMMENT)) + _COMMENT)
+        self._write(struct.pack("<H", len(RELEASE_COMMENT)) + RELEASE_COMMENT)

@@ -2,9 +2,8 @@
 
 import lightning as L
 import torch
-from torch.utils.data import DataLoader
-
 from support.foreign import adam, batches, network
+from torch.utils.data import DataLoader
 
 SCORES = [3.0, 1.0, 2.0, 2.5, 2.5, 2.5]
 
