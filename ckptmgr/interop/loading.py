@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.weights import Weights
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
+from ckptmgr.interop.states import under_live_names
 from ckptmgr.storage import StorageOptions
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,19 +49,12 @@ def load_weights(
     weights = Weights(model)
 
     def read(opened: Source) -> None:
-        weights.load(weights_for(weights.live(), opened), opened.location)
+        weights.load(_weights_for(weights.live(), opened), opened.location)
 
     use_source(source, read, which, storage_options=storage_options, allow_pickle=allow_pickle)
     return model
 
 
-def weights_for(live: Mapping[str, Any], source: Source) -> dict[str, Any]:
-    """The source's scored weights, under the names that `live` has for them."""
-    if live.keys() == source.scored_weights().keys():  # the module around the network will do too
-        return source.scored_weights()
-    stored = source.released_weights()
-    if live.keys() == (renamed := {f"module.{name}": value for name, value in stored.items()}).keys():
-        return renamed  # a reader took the model's only child for a DataParallel wrapper
-    # A safetensors file has tied weights under one of their names.
-    by_parameter = {id(live[name]): value for name, value in stored.items() if isinstance(live.get(name), Tensor)}
-    return {name: by_parameter[id(value)] for name, value in live.items() if id(value) in by_parameter} | stored
+def _weights_for(live: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    whole = under_live_names(source.scored_weights(), live)  # the module around the network will do too
+    return whole if whole.keys() == live.keys() else under_live_names(source.released_weights(), live)

@@ -43,6 +43,15 @@ def plain_weights(weights: Mapping[str, Any], where: str, *, parallel: bool) -> 
     return dict(zip(names, weights.values(), strict=True))
 
 
+def under_live_names(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """With the names that only the model can tell. `live` holds its parameters themselves."""
+    if live.keys() == (renamed := {f"module.{name}": value for name, value in stored.items()}).keys():
+        return renamed  # a reader took the model's only child for a DataParallel wrapper
+    # A safetensors file has tied weights under one of their names.
+    by_parameter = {id(live[name]): value for name, value in stored.items() if isinstance(live.get(name), Tensor)}
+    return {name: by_parameter[id(value)] for name, value in live.items() if id(value) in by_parameter} | dict(stored)
+
+
 def is_optimizer(value: Any) -> bool:
     groups = value.get("param_groups") if isinstance(value, dict) else None
     return (
