@@ -15,6 +15,8 @@ TENSORS = "tensors.json"
 CHUNK = 4 << 20
 MAX_RECORD_BYTES = 16 << 20
 MAX_FILE_BYTES = 1 << 30
+WITHIN_A_STEP = "best, within a step"
+"""The reason of a save that had to be made in the middle of a step, and from which a resume is not exact."""
 
 Record = TypeVar("Record")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
