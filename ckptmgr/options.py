@@ -41,13 +41,12 @@ class Options:
     storage_options: Any = None
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> "Options":
+    def check_names(cls, given: dict[str, Any]) -> None:
         known = [field.name for field in fields(cls)]
         for name in given.keys() - set(known):
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
             advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
             raise OptionError(f"There is no option {name!r}. {advice}")
-        return cls(**given)
 
     def __post_init__(self) -> None:
         for name in ("every_epochs", "every_steps", "keep_every_steps"):

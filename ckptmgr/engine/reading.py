@@ -13,7 +13,7 @@ from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all
 from ckptmgr.engine.tree import decode
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Scratch
-from ckptmgr.run.index import Part, TensorRecord, is_sound, read_index, state_file
+from ckptmgr.run.index import is_sound, read_index, state_file
 from ckptmgr.run.records import CHUNK, TENSORS, File, parse
 from ckptmgr.threads import parallel_map
 
@@ -63,7 +63,7 @@ class Reader:
     def read(self, requests: Sequence[Request]) -> None:
         copies: dict[str, list[_Copy]] = defaultdict(list)
         for stored, wanted, target in requests:
-            self._locate(stored, *stored.key, wanted, target, copies)
+            self._locate(stored, wanted, target, copies)
         spans = [
             (self.checkpoint.file(name), span)
             for name, wanted_copies in copies.items()
@@ -71,15 +71,8 @@ class Reader:
         ]
         parallel_map(lambda job: self._read_span(*job), spans, self.checkpoint.store.threads)
 
-    def _locate(
-        self,
-        stored: LazyTensor,
-        part: Part,
-        record: TensorRecord,
-        wanted: Box,
-        target: Tensor,
-        copies: dict[str, list[_Copy]],
-    ) -> None:
+    def _locate(self, stored: LazyTensor, wanted: Box, target: Tensor, copies: dict[str, list[_Copy]]) -> None:
+        part, record = stored.key
         if not is_sound(record, part.shards):
             raise DamagedError(f"{self.checkpoint.store}/{TENSORS} does not describe {record.name} soundly")
         width = stored.dtype.itemsize

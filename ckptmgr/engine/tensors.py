@@ -61,7 +61,7 @@ def as_tensor(data: Bytes) -> Tensor:
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order, in place if it is dense and on the CPU."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return memoryview(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def content_hash(tensors: Sequence[Tensor]) -> int:

@@ -47,7 +47,7 @@ def refuse_misfits(found: Mapping[str, list[str]], where: str, what: str = "mode
 
 
 def _has_shape(value: object) -> bool:
-    return isinstance(value, Tensor | LazyTensor) and not nn.parameter.is_lazy(value)
+    return isinstance(value, LazyTensor) or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
 
 
 class Weights:
@@ -75,6 +75,17 @@ class Weights:
         if (keys := list(raw)) != self._keys:
             self._keys, self._plain = keys, [plain_name(self.model, key) for key in keys]
         return dict(zip(self._plain, raw.values(), strict=True))
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the last state dict had names that are not plain."""
+        return self._keys != self._plain
+
+    def plainly(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state dict that may have other keys than the module's, under plain names."""
+        return (
+            {plain_name(self.model, name): value for name, value in state.items()} if self.is_wrapped else dict(state)
+        )
 
     def wrapped(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """`state` under the names that `load_state_dict` expects."""

@@ -96,7 +96,8 @@ def reuse_file(file: File, earlier: Earlier, directory: Store, scratch: Scratch)
 
 def write_tree(tree: dict[str, Any], directory: Store) -> Written:
     """Write a tree of real tensors from this process alone, through a small buffer, and return when it is done."""
-    encoded, groups, encoder = {}, {}, Encoder()
+    encoded, encoder = {}, Encoder()
+    groups: dict[str, Group] = {}
     for key, value in tree.items():
         known = len(encoder.tensors)
         encoded[key] = encoder.encode(value, key)

@@ -86,7 +86,7 @@ def read_index(checkpoint: Checkpoint) -> list[Part]:
     parts = parse(checkpoint.read(checkpoint.file(TENSORS)), list[Part], where)
     shards = [shard for part in parts for shard in part.shards]
     if len({shard.name for shard in shards}) < len(shards) or any(
-        not 0 <= (header := checkpoint.file(shard.name).size - shard.payload) or header % 16 for shard in shards
+        not (header := checkpoint.file(shard.name).size - shard.payload) >= 0 or header % 16 for shard in shards
     ):
         raise DamagedError(f"{where} does not agree with the sizes of the shards")
     for part in parts:

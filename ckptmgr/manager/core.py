@@ -1,0 +1,362 @@
+"""When to save and what to restore, for the manager and the callback alike."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from ckptmgr.engine.ranks import Ranks
+from ckptmgr.engine.sanitize import sanitize
+from ckptmgr.engine.snapshot import Snapshot
+from ckptmgr.engine.staging import Staging
+from ckptmgr.errors import CheckpointError, OptionError, StorageError
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.log import log
+from ckptmgr.manager import settings
+from ckptmgr.manager.claim import WITHIN_A_STEP, Claim
+from ckptmgr.manager.saver import Save, Saver
+from ckptmgr.manager.scores import Scores
+from ckptmgr.manager.state import LARGE_GROUPS, TrainingState
+from ckptmgr.manager.target import Target
+from ckptmgr.options import Options
+from ckptmgr.release import huggingface, publish
+from ckptmgr.run.records import Best, Standing, Weights
+from ckptmgr.threads import spawn
+from ckptmgr.training import rng
+from ckptmgr.training.guard import Guard
+from ckptmgr.training.loaders import Loaders
+from ckptmgr.training.signals import StopSignals, overlook_dead_workers, requeue
+
+Result = TypeVar("Result")
+
+
+def join_ranks(options: Options) -> Ranks:
+    # A rank that is retrying a write may keep the others waiting for its longest pause, and for the write itself.
+    return Ranks(write_timeout=options.retry_minutes * 60 + 180)
+
+
+class Checkpointer:
+    """Its owner keeps `step` and `epoch` up to date and tells it of each boundary. Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        target: Target,
+        options: Options,
+        metadata: dict[str, Any],
+        ranks: Ranks,
+        state: TrainingState,
+        complete: Callable[[Tree], Tree],
+    ) -> None:
+        """`complete` adds the owner's own state to the tree of each save."""
+        self.options, self.ranks, self.state, self._complete = options, ranks, state, complete
+        self.step, self.epoch = 0, -1
+        self.loss: Any = None
+        self.unsaved = False
+        """Whether training has gone on since the last save."""
+        self.closed = self.restored = False
+        self.settings: dict[str, str] = {}
+        self.scores = Scores(options, ranks.training)
+        self.signals, self.loaders = StopSignals(), Loaders()
+        self._constants = Tree(metadata=metadata, config=sanitize(options.config))
+        self._staging = Staging(ranks.training, options.max_staging_bytes)
+        self._guards: list[Guard] = []
+        self._warming: Any = None
+        self._owed: str | None = None
+        self._refused_step: int | None = None
+        """The step of the newest save that a store in trouble kept from being captured."""
+        self._counted_step = 0
+        self._has_average = False
+        self._saved_at = time.monotonic()
+        self._ballot_is_stale = False
+        self._ended: str | None = None
+        try:
+            self.claim = Claim(target, options, ranks.training)
+        except BaseException:
+            ranks.close()
+            raise
+        self.saver = Saver(self.claim, ranks.writing)
+        reference = weakref.ref(self)
+
+        def before_update() -> None:  # the optimizer must not keep a dropped manager, and so its lock, alive
+            if (alive := reference()) and alive.scores.unjudged:
+                alive._save_best_within_a_step()
+
+        def wait_for_copy() -> None:
+            if (alive := reference()) and alive.saver.save:
+                alive.saver.save.snapshot.wait_for_copy()
+
+        self.before_update, self._wait_for_copy = before_update, wait_for_copy
+
+    def restore(self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
+        """See `Claim.restore`."""
+        result = self.claim.restore(
+            check, read, lambda source: self.state.initialise(source, whole=self.ranks.size == 1)
+        )
+        self.restored = True
+        if parent := self.claim.parent:
+            self.step, self.epoch, self.saver.last = parent.step, parent.epoch, parent
+        return result
+
+    def is_whole(self, source: Source) -> bool:
+        """Whether the source must hold no more than this rank does. A pipeline stage may take a part."""
+        own = source.checkpoint is not None and source.checkpoint.store.split()[0].url == self.claim.store.url
+        return self.ranks.size == 1 or (own and getattr(source.standing, "world_size", 1) == self.ranks.size)
+
+    def check_settings(self, standing: Standing, tree: Tree, where: str) -> set[str]:
+        """The settings that differ with leave. A foreign source has none to compare."""
+        if "settings" not in tree:
+            return set()
+        was, now = self.scores.changes(standing)
+        return settings.check_changes(tree["settings"] | was, self.settings | now, self.options.allowed, where)
+
+    def begin(self) -> None:
+        """Call once the resume is known to fit, or before the first save."""
+        self.claim.begin(restored=self.restored)
+        if parent := self.claim.parent:
+            self.saver.best = best = self.scores.inherit(parent.manifest)
+            self.saver.best_path = self.claim.path_of(best.order) if best else None
+            if not self.ranks.rank:
+                log.info("Resuming %s from step %d.", self.claim.store, parent.step)
+                if parent.manifest.reason == WITHIN_A_STEP:
+                    log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
+        if self.state.ema:
+            self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
+        self._counted_step, self._saved_at = self.step, time.monotonic()
+        self.signals.listen()
+        self.loaders.watch()
+
+    def own_random_state(self, tree: Tree) -> dict[str, Any]:
+        """The state that this rank saved or, if the ranks have changed, one that no other rank gets."""
+        state, parent = tree.get("rng_state") or {}, self.claim.parent
+        resharded = parent and parent.manifest.world_size != self.ranks.size
+        return rng.branched(state, self.ranks.rank) if state and resharded and self.ranks.rank else state
+
+    def report(self, metrics: Mapping[str, Any], weights: Weights, *, validation: bool | None = None) -> None:
+        if not isinstance(metrics, Mapping):
+            raise OptionError(f"Metrics are a dict such as {{'val/loss': 0.3}}, not a {type(metrics).__name__}.")
+        self.scores.report(self.step, metrics, weights, validation=validation)
+        if "loss" in metrics:
+            self.loss = float(metrics["loss"]) if not torch.is_tensor(metrics["loss"]) else metrics["loss"].detach()
+
+    def step_boundary(self, *, last_of_epoch: bool = False) -> None:
+        """On an epoch's last batch a save by count or clock is left to the end of the epoch, which is near."""
+        due = self._count_steps() and not last_of_epoch
+        self._boundary(self._judge(self.epoch + 2) if self.scores.unjudged else None, due=due, may_wait=last_of_epoch)
+        if self._warming is None:
+            self._warm()
+
+    def epoch_boundary(self, *, final: bool = False) -> None:
+        """`epoch` is the one that has just ended."""
+        self._count_steps()
+        if final or (self.options.every_epochs and (self.epoch + 1) % self.options.every_epochs == 0):
+            self._owed = "end" if final else "epoch"
+        self._boundary(self._judge(self.epoch + 1), due=self._owed is not None, must=final)
+        self.require_monitor()
+
+    def _count_steps(self) -> bool:
+        """Several optimizers may take a step each in one batch, so a multiple can be passed without being met."""
+        step, before, self._counted_step = self.step, self._counted_step, self.step
+        for every in (self.options.every_steps, self.options.keep_every_steps):
+            if every and step // every > before // every:
+                self._owed = "step"
+                return True
+        return False
+
+    def _judge(self, epoch: int) -> Best | None:
+        best = self.scores.judge(self.step, epoch)
+        if not best:
+            self.state.scored_buffers = {}
+        return best
+
+    def _boundary(self, best: Best | None, *, due: bool, must: bool = False, may_wait: bool = False) -> None:
+        self.unsaved = True
+        saver, minutes = self.saver, self.options.every_minutes
+        overdue = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+        wishes = [self.signals.received, saver.hopeless, overdue, saver.busy, saver.lost]
+        signal, hopeless, overdue_anywhere, busy, lost = self.ranks.vote(wishes)
+        if self._ballot_is_stale:  # it was cast before the last save
+            overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
+        if signal:
+            self._stop(signal, best)
+        if hopeless:
+            raise saver.error()
+        if not busy and (lost or overdue_anywhere):
+            self._owed = self._owed or ("retry" if lost else "clock")
+        if best or must or due or (self._owed and not busy and not may_wait):
+            self.save(self._owed or "best", best=best, must=must)
+
+    def _save_best_within_a_step(self) -> None:
+        if best := self._judge(self.epoch + 2):
+            self.save(WITHIN_A_STEP, best=best)
+            self._owed, self.unsaved = "step", True
+
+    def _warm(self) -> None:
+        """Plan and touch the buffers now, so that the first save is as quick as the others."""
+        groups = self.state.encode(self.state.tree(), set())[1]
+        self._staging.plan({name: groups[name] for name in LARGE_GROUPS})
+        self._warming = spawn(self._staging.warm)
+
+    def save(self, reason: str, *, best: Best | None = None, must: bool = True) -> None:
+        """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
+        began = time.perf_counter()
+        channel, saver = self.ranks.training, self.saver
+        self._owed, self._refused_step = reason, self.step
+        if not channel.agree(channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best))), all):
+            return
+        self.scores.to_beat = best.value if best else saver.best.value if saver.best else None
+        self._release_guards()
+        if self._warming:
+            self._warming.join()
+        self._warming = self._warming or False
+        snapshot, deferred = self._snapshot(reason, best=bool(best))
+        default: Weights = "ema" if self._has_average else "live"
+        events, self.scores.events = self.scores.events, []
+        if saver.lost and saver.save:
+            events = saver.save.events + events
+        save = Save(snapshot, self.scores.standing(self.step, self.epoch, default), reason, best, began, events)
+        self._owed, self._refused_step, self.unsaved, self.state.scored_buffers = None, None, False, {}
+        self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
+        try:
+            if snapshot.streaming:
+                saver.submit(save)
+                snapshot.stream(max(saver.patience, 60))
+            else:
+                snapshot.take()
+                if "optimizer" in deferred:
+                    self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
+                saver.submit(save)
+        finally:
+            save.stall = time.perf_counter() - began
+            save.taken.set()
+        if best and reason != "retry" and channel.agree(snapshot.streaming, any):
+            with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
+                self.wait()
+
+    def _snapshot(self, reason: str, *, best: bool) -> tuple[Snapshot, set[str]]:
+        overlap = self.options.overlap
+        if overlap is None:  # the copy behind a device's next step is on by request only
+            overlap = all(parameter.is_cpu for parameter in itertools.islice(self.state.model.parameters(), 1))
+        overlap = overlap and not self.saver.torn
+        deferred = self.state.deferrable() - ({"ema", "ema-frozen"} if best else set()) if overlap else set()
+
+        def encode() -> Any:
+            tree = self.state.tree(as_scored=reason == WITHIN_A_STEP)
+            tree["loop"]["loaders"] = self.loaders.state()
+            tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture(), settings=self.settings))
+            if self.loss is not None:
+                tree["loss"] = float(self.loss)
+            if files := huggingface.describe(self.state.released):
+                tree["files"] = files
+            self._has_average = "ema" in tree
+            return self.state.encode(tree, deferred)
+
+        encoded, groups = self.ranks.training.together(encode)
+        return Snapshot(encoded, groups, self._staging, overlap=overlap), deferred
+
+    def _release_guards(self) -> None:
+        if self.saver.save:
+            self.saver.save.snapshot.wait_for_copy()
+        while self._guards:
+            self._guards.pop().release()
+
+    def save_now(self, reason: str) -> None:
+        """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
+        best = self._judge(self.epoch + 1)
+        if signal := self.ranks.training.agree(self.signals.received, max):
+            self._stop(signal, best)
+        if self.ranks.training.agree(self.saver.hopeless, any):
+            raise self.saver.error()
+        self._counted_step = self.step
+        self.save(reason, best=best)
+        self.require_monitor()
+
+    def save_best(self) -> None:
+        if self.scores.unjudged and (best := self._judge(self.epoch + 1)):
+            self.save("best", best=best)
+
+    def require_monitor(self, *, final: bool = False) -> None:
+        if complaint := self.scores.complaint(final=final):
+            self.flush("monitor")
+            raise OptionError(f"{complaint} The run is saved: correct the name and start it again.")
+
+    def flush(self, reason: str, best: Best | None = None) -> None:
+        """Make the present state durable."""
+        best = best or self._judge(self.epoch + 1)
+        if best or self.unsaved or self._owed or self._is_lost():
+            self.save(reason, best=best)
+        self.wait()
+
+    def _is_lost(self) -> bool:
+        self.ranks.training.together(self.saver.drain)
+        return self.saver.lost
+
+    def wait(self) -> None:
+        channel, saver = self.ranks.training, self.saver
+        channel.together(saver.drain)
+        lost = saver.save if saver.lost else None
+        step = self._refused_step if self._refused_step is not None else lost.standing.step if lost else None
+        if step == self.step and not (lost and saver.torn):  # the state that was not saved is still here
+            self.save(self._owed or "retry", best=lost.best if lost and lost.standing.step == step else None)
+            channel.together(saver.drain)
+        if saver.lost or self._refused_step is not None:
+            raise saver.error()
+
+    def _stop(self, signal: int, best: Best | None) -> None:
+        overlook_dead_workers()
+        self.signals.received = signal
+        self.unsaved = True
+        self.flush("signal", best)
+        self.end("signal")
+        self.close()
+
+    def end(self, reason: str) -> None:
+        self._ended = reason
+
+    def publish(self, destination: Any = None, **options: Any) -> str:
+        options.setdefault("storage_options", self.options.storage_options)
+        return self.ranks.training.lead(lambda: publish(self.claim.store.url, destination, **options))
+
+    def close(self, *, failed: bool = False) -> None:
+        """Finish the save in flight and let go of the run. After a stop signal, exit.
+
+        Once training has `failed` the other ranks may be anywhere, so nothing is asked of them.
+        """
+        if self.closed:
+            return
+        self.closed = True
+        with ExitStack() as cleanup:
+            for action in (self.ranks.close, self.claim.close, self.state.close, self._free_memory):
+                cleanup.callback(action)
+            cleanup.callback(self.loaders.unwatch)
+            cleanup.callback(self.signals.stop_listening)
+            if failed:
+                self._close_after_failure()
+                return
+            signal = self.ranks.training.agree(self.signals.received, max)
+            self.wait()
+            self.claim.record_end(self._ended or ("signal" if signal else "closed"), self.step, self.scores.events)
+            self.ranks.training.lead(self.claim.drain_mirror)
+            if signal and signal == self.signals.requeue_on and self._ended in (None, "signal"):
+                self.ranks.training.lead(requeue)
+        if signal:
+            raise SystemExit(128 + signal)
+
+    def _close_after_failure(self) -> None:
+        try:
+            if not self.saver.hopeless:
+                self.saver.drain()
+                self.claim.record_end("error", self.step, self.scores.events)
+                self.claim.drain_mirror()
+        except CheckpointError as error:
+            log.error("%s", error)
+
+    def _free_memory(self) -> None:
+        self.saver.cancel()
+        self._release_guards()
+        if self.saver.save and self.saver.save.done.wait(1):
+            self.saver.save = None
+        self._staging = Staging(self.ranks.training, self.options.max_staging_bytes)

@@ -1,0 +1,285 @@
+"""The thread that writes and commits one save at a time, and tries again when the store fails."""
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
+
+from ckptmgr.engine.ranks import Channel
+from ckptmgr.engine.snapshot import Snapshot, SpoiledError
+from ckptmgr.engine.writing import Earlier, Written, write_snapshot
+from ckptmgr.errors import CheckpointError, InUseError, RankError, StorageError, UnstorableError
+from ckptmgr.log import log
+from ckptmgr.manager.claim import Claim
+from ckptmgr.run.checkpoint import Checkpoint
+from ckptmgr.run.listing import checkpoint_name
+from ckptmgr.run.records import Best, Event, Manifest, Order, Standing
+from ckptmgr.run.writer import delete, write_file_table
+from ckptmgr.storage import reporting
+from ckptmgr.threads import spawn
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
+_STALL_SECONDS = 60.0
+_LAST_TRIES = 3
+_POLL = 0.05
+_IMPORT_ATTEMPTS = 2  # an imported source and its best
+
+
+@dataclass(eq=False)
+class Save:
+    snapshot: Snapshot
+    standing: Standing
+    reason: str
+    best: Best | None
+    """Set if this save is to become the best."""
+    began: float
+    events: list[Event]
+    stall: float = 0.0
+    failures: int = 0
+    cancelled: bool = False
+    committed: Checkpoint | None = None
+    active: float = field(default_factory=time.monotonic)
+    """When the store last answered. Infinite while this rank is not waiting for the store."""
+    taken: threading.Event = field(default_factory=threading.Event)
+    wake: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Saver:
+    """The writer threads of all ranks take each step together, so every rank sees the same outcomes."""
+
+    def __init__(self, claim: Claim, channel: Channel) -> None:
+        self._claim, self._channel = claim, channel
+        self.patience = claim.options.retry_minutes * 60
+        self.save: Save | None = None
+        self.best: Best | None = None
+        self.best_path: str | None = None
+        self.last: Checkpoint | None = None
+        self.commits: deque[tuple[Checkpoint, Event]] = deque(maxlen=16)
+        """For the training thread to announce."""
+        self.torn = False
+        """Whether something has changed a tensor behind our back while it was being copied."""
+        self._error: Exception | None = None
+        self._failing_since = math.inf
+        self._stall_reported = False
+        self._attempts = 0
+        self._recent: deque[Earlier] = deque(maxlen=2)
+        # atexit would be too late: by then the pools that the storage drivers use have been shut down.
+        threading._register_atexit(_finish_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
+
+    @property
+    def busy(self) -> bool:
+        return self.save is not None and not self.save.done.is_set()
+
+    @property
+    def lost(self) -> bool:
+        """Whether the newest save has ended without a commit."""
+        return self.save is not None and self.save.done.is_set() and self.save.committed is None
+
+    @property
+    def hopeless(self) -> bool:
+        if self._is_fatal or time.monotonic() - self._failing_since > self.patience:
+            return True
+        return self._stalled() and self._silence() > self.patience
+
+    @property
+    def _is_fatal(self) -> bool:
+        return isinstance(self._error, InUseError | RankError | UnstorableError)
+
+    def _silence(self) -> float:
+        return time.monotonic() - self.save.active if self.save and self.busy else 0.0
+
+    def _stalled(self) -> bool:
+        stalled = self._silence() > min(self.patience or _STALL_SECONDS, _STALL_SECONDS)
+        if stalled and not self._stall_reported:
+            log.error("%s has not answered for %.0f s.", self._claim.store, self._silence())
+        self._stall_reported = stalled
+        return stalled
+
+    def error(self) -> CheckpointError:
+        if self._is_fatal:
+            assert isinstance(self._error, CheckpointError)
+            return self._error
+        cause = f"It has not answered for {self._silence():.0f} s." if self._stalled() else self._error
+        safe = f"The newest safe checkpoint is at step {self.last.step}." if self.last else "No checkpoint is safe yet."
+        error = StorageError(f"The newest state has not been saved to {self._claim.store}. {cause or ''} {safe}")
+        error.__cause__ = self._error
+        return error
+
+    def submit(self, save: Save) -> None:
+        self.save = save
+        spawn(partial(self._run, save))
+
+    def make_room(self, *, must: bool, best: bool) -> bool:
+        """Wait until the buffers are free, but not for a store in trouble unless we `must`.
+
+        A save that has failed gives way to a newer one, though a best only to a better.
+        """
+        while (save := self.save) and not save.done.is_set():
+            if save.failures and save.best and not best:
+                return False
+            if save.failures:
+                self.cancel()
+            if not must and (save.failures or self._stalled()):
+                return save.done.wait(_POLL)
+            if not save.done.wait(_POLL) and self._stalled() and self._silence() > self.patience:
+                raise self.error()
+        if self._is_fatal:
+            raise self.error()
+        return True
+
+    def cancel(self) -> None:
+        """Try no more. An attempt that is under way may still commit."""
+        if self.save:
+            self.save.cancelled = True
+            self.save.wake.set()
+
+    def drain(self) -> None:
+        """Return once the save has ended, or raise after a few more tries in quick succession."""
+        if save := self.save:
+            limit, hurried = save.failures + _LAST_TRIES, -math.inf
+            while not save.done.wait(_POLL):
+                if save.failures >= limit or (self._stalled() and self._silence() > self.patience):
+                    raise self.error()
+                if save.failures and time.monotonic() - hurried > _FIRST_PAUSE:
+                    hurried = time.monotonic()
+                    save.wake.set()
+        if self._is_fatal:
+            raise self.error()
+
+    def _run(self, save: Save) -> None:
+        try:
+            spawn(save.snapshot.copy_deferred)
+            while not self._attempt(save) and self._should_retry(save):
+                pass
+        except Exception as error:
+            self._error = error
+        finally:
+            save.done.set()
+
+    def _attempt(self, save: Save) -> bool:
+        self._attempts += 1
+        order = (self._claim.generation, self._attempts + (_IMPORT_ATTEMPTS if self._claim.imported else 0))
+        directory = self._claim.store / checkpoint_name(save.standing.step, order)
+
+        def answered() -> None:
+            save.active = time.monotonic()
+
+        def write() -> Written:
+            # Files are shared with the checkpoint two back, so that one damaged file never costs both of the newest.
+            earlier = self._recent[0] if len(self._recent) == 2 else None
+            answered()
+            try:
+                with reporting(f"write {directory}"):
+                    return write_snapshot(save.snapshot, directory, self._channel.rank, earlier, answered)
+            finally:
+                save.active = math.inf
+
+        try:
+            written = self._channel.together(write)
+            manifest, event = self._channel.agree(written, partial(self._commit, save, order))
+        except Exception as error:
+            self._note_failure(save, error)
+            if not self._channel.rank and not isinstance(error, InUseError):
+                answered()
+                with suppress(Exception):  # the next writer clears what is left
+                    delete(directory)
+            save.active = math.inf
+            save.failures += 1
+            return False
+        self._recent.append(Earlier(directory, set(written.files)))
+        self._error, self._failing_since = None, math.inf
+        self.best, save.committed = manifest.best, Checkpoint(directory, manifest)
+        self.last = save.committed
+        self.best_path = directory.url if event.best else self.best_path
+        self.commits.append((save.committed, event))
+        if not self._channel.rank:
+            self._claim.after_commit([*(replace(score, order=order) for score in save.events), event])
+        return True
+
+    def _commit(self, save: Save, order: Order, results: list[Written]) -> tuple[Manifest, Event]:
+        """On rank 0, once every rank's files are durable."""
+        save.active, writer = time.monotonic(), self._claim.writer
+        name, files = checkpoint_name(save.standing.step, order), [file for item in results for file in item.files]
+        finite = all(item.finite for item in results)
+        with reporting(f"write {writer.store / name}"):
+            manifest = writer.manifest(
+                save.standing,
+                name=name,
+                order=order,
+                reason=save.reason,
+                best=replace(save.best, order=order) if save.best and finite else self.best,
+                diverged=not finite,
+                world_size=len(results),
+                size=sum(file.size for file in files),
+                files=write_file_table(writer.store / name, files),
+            )
+            writer.commit(manifest)
+        seconds = time.perf_counter() - save.began
+        save.taken.wait()
+        event = Event(
+            kind="save",
+            order=order,
+            created=manifest.created,
+            step=manifest.step,
+            reason=save.reason,
+            metrics=manifest.metrics,
+            best=bool(save.best and finite),
+            stall=save.stall + save.snapshot.waited,
+            seconds=seconds,
+            size=manifest.size,
+            written=sum(item.sent for item in results),
+        )
+        _log_commit(manifest, event)
+        return manifest, event
+
+    def _note_failure(self, save: Save, error: Exception) -> None:
+        if isinstance(error, SpoiledError) and not save.snapshot.streaming:
+            self.torn, self._error = True, error
+            save.cancelled = True
+            log.warning(
+                "The save of step %d was dropped: %s. From now on all is copied at once.", save.standing.step, error
+            )
+            return
+        self._error, self._failing_since = error, min(self._failing_since, time.monotonic())
+        again = "" if self._is_fatal else " Nothing has been pruned, and it will be tried again."
+        log.error("The save of step %d failed: %s%s", save.standing.step, error, again)
+
+    def _should_retry(self, save: Save) -> bool:
+        if self._is_fatal:
+            return False
+        if not save.cancelled:
+            pause = _FIRST_PAUSE + (time.monotonic() - self._failing_since)  # which doubles the pause each time
+            save.wake.wait(min(pause, _LONGEST_PAUSE))
+            save.wake.clear()
+        return self._channel.agree(save.snapshot.repeatable and not save.cancelled, all)
+
+
+def _log_commit(manifest: Manifest, event: Event) -> None:
+    if manifest.diverged:
+        log.warning(
+            "Training has diverged: step %d has weights that are not finite. The last finite checkpoint is kept.",
+            event.step,
+        )
+    best = f", best {manifest.monitor} {manifest.best.value:.6g}" if event.best and manifest.best else ""
+    log.info(
+        "Saved step %d%s: %.1f MB written in %.2f s, training held up for %.1f ms.",
+        *(event.step, best, event.written / 1e6, event.seconds, event.stall * 1e3),
+    )
+
+
+def _finish_at_exit(reference: "weakref.ref[Saver]", process: int) -> None:
+    if os.getpid() == process and (saver := reference()):
+        try:
+            if saver.busy and not (saver.save and saver.save.cancelled):
+                saver.drain()
+            saver._claim.drain_mirror()
+        except CheckpointError as error:
+            log.error("%s", error)

@@ -1,0 +1,145 @@
+"""Reported metrics, and whether they make a new best."""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ckptmgr.engine.ranks import Channel
+from ckptmgr.errors import OptionError, listed
+from ckptmgr.log import log
+from ckptmgr.options import Options
+from ckptmgr.run.keep import improves
+from ckptmgr.run.records import Best, Event, Standing, Weights, to_numbers
+
+# A report that holds only these is no validation, so the monitored metric need not be in it.
+_TRAINING_METRIC = re.compile(r"loss|(train|lr|learning_rate|grad|epoch|step|time).*", re.IGNORECASE)
+
+
+class Scores:
+    def __init__(self, options: Options, channel: Channel) -> None:
+        self._options, self._channel = options, channel
+        self.monitor = options.monitor
+        self.mode = options.direction(self.monitor) if self.monitor else None
+        self.scored = False
+        self.to_beat: float | None = None
+        self.unjudged = False
+        """Whether the monitored metric has been reported since the last `judge`."""
+        self.events: list[Event] = []
+        self._step = -1
+        self._sets: dict[Weights, dict[str, Any]] = {}
+        self._scored_set: Weights | None = None
+        self._names: dict[str, None] = {}
+        self._validated = False
+
+    def changes(self, standing: Standing) -> tuple[dict[str, str], dict[str, str]]:
+        """As settings, what the run has followed and what it will. A name that was never reported may be corrected."""
+        if not (standing.scored and self.monitor):
+            return {}, {}
+        return {"monitor": str(standing.monitor), "mode": str(standing.mode)}, {
+            "monitor": self.monitor,
+            "mode": str(self.mode),
+        }
+
+    def inherit(self, standing: Standing) -> Best | None:
+        """Take up a run's best, unless it was won by another rule."""
+        if not standing.scored or (self.monitor and (self.monitor, self.mode) != (standing.monitor, standing.mode)):
+            return None
+        self.monitor, self.mode, self.scored = standing.monitor, standing.mode, True
+        self.to_beat = standing.best.value if standing.best else None
+        return standing.best
+
+    def report(
+        self, step: int, metrics: Mapping[str, Any], weights: Weights, *, validation: bool | None = None
+    ) -> None:
+        values = {key: _number(key, value) for key, value in metrics.items()}
+        if step != self._step:
+            self._step, self._sets, self._scored_set = step, {}, None
+        self._sets.setdefault(weights, {}).update(values)
+        if new := [name for name in values if name not in self._names]:
+            self._names |= dict.fromkeys(new)
+        if validation is None:
+            validation = not all(map(_TRAINING_METRIC.fullmatch, new))
+        self._validated |= validation
+        self.unjudged |= (self.monitor or self._options.default_monitor(values)) in values
+
+    def judge(self, step: int, epoch: int) -> Best | None:
+        """The new best, if this step has earned one. Every rank calls this, and rank 0's metrics decide."""
+        score = self._channel.lead(self._score) if self._channel.size > 1 else self._score()
+        self.unjudged = False
+        if score is None:
+            return None
+        monitor, value, self._scored_set = score
+        if self.monitor is None:
+            self.monitor, self.mode = monitor, self._options.direction(monitor)
+            if not self._channel.rank:
+                log.info(
+                    "The best checkpoint is the one with the %s %s.",
+                    "lowest" if self.mode == "min" else "highest",
+                    monitor,
+                )
+        self.scored = True
+        self.events.append(
+            Event(kind="score", order=(0, 0), created=time.time(), step=step, metrics=to_numbers({monitor: value}))
+        )
+        if not improves(value, self.to_beat, self.mode or "min"):
+            return None
+        self.to_beat = value
+        return Best(value, step, epoch, None)
+
+    def _score(self) -> tuple[str, float, Weights] | None:
+        """If both the live weights and their average were scored, the better."""
+        if not self.unjudged:
+            return None
+        monitor = self.monitor or self._options.default_monitor(
+            {k: v for s in self._sets.values() for k, v in s.items()}
+        )
+        scores = [(float(values[monitor]), weights) for weights, values in self._sets.items() if monitor in values]
+        if not monitor or not scores:
+            return None
+        value, weights = scores[0]
+        if len(scores) > 1 and (
+            value != value or improves(scores[1][0], value, self.mode or self._options.direction(monitor))
+        ):
+            value, weights = scores[1]
+        return monitor, value, weights
+
+    def complaint(self, *, final: bool = False) -> str | None:
+        """Why no best can be chosen, once a validation has gone by without the monitored metric. A collective call."""
+        if self.scored or not self.monitor:
+            return None
+        message = (
+            f"monitor={self.monitor!r} was never reported. These were: {listed(sorted(self._names), 40) or 'none'}."
+        )
+        return self._channel.lead(lambda: message if self._validated or (final and self._names) else None)
+
+    def standing(self, step: int, epoch: int, default: Weights) -> Standing:
+        """Without `best`, which depends on how the save turns out."""
+        sets = self._sets if step == self._step else {}
+        weights = (self._scored_set if sets else None) or default
+        metrics = {key: float(value) for name in sorted(sets, key=weights.__eq__) for key, value in sets[name].items()}
+        return Standing(
+            step=step,
+            epoch=epoch,
+            metrics=to_numbers(metrics),
+            weights=weights,
+            monitor=self.monitor,
+            mode=self.mode,
+            scored=self.scored,
+        )
+
+
+def _number(key: object, value: Any) -> Any:
+    """A tensor is kept as one, since reading it would wait for its device."""
+    try:
+        if isinstance(key, str) and not isinstance(value, str | bytes):
+            return (
+                value.detach().clone()
+                if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
+                else float(value.detach() if isinstance(value, Tensor) else value)
+            )
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise OptionError(f"A metric is a name and a single number, which {key!r} ({type(value).__name__}) is not.")

@@ -1,0 +1,276 @@
+"""The live objects of a training as a tree, and a stored tree back into them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptmgr.engine.lazy import Loader, fill
+from ckptmgr.engine.staging import Group
+from ckptmgr.engine.tree import Encoder
+from ckptmgr.engine.weights import Weights, unwrapped
+from ckptmgr.errors import MismatchError
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.log import log
+from ckptmgr.manager import settings
+from ckptmgr.training import modules
+from ckptmgr.training.ema import EMA
+from ckptmgr.training.guard import has_aliases
+from ckptmgr.training.optimizers import Tracked, request_state
+
+LARGE_GROUPS = ("model", "frozen", "ema", "ema-frozen", "optimizer")
+_GROUPS = (*LARGE_GROUPS, "buffers", "other")
+_AVERAGE_OF = {"model": "ema", "frozen": "ema-frozen", "buffers": "buffers"}
+
+
+class TrainingState:
+    def __init__(self, model: nn.Module, ema: EMA | None = None, network: str = "") -> None:
+        """`network` is the prefix of the weights that a release holds."""
+        self.model, self.weights, self.ema, self.network = model, Weights(model), ema, network
+        self.optimizers: list[Tracked] = []
+        self.schedulers: list[Any] = []
+        self.scaler: Any = None
+        self.data_parallel: Any = model
+        """The DistributedDataParallel around the model, if there is one."""
+        self.scored_buffers: dict[str, Tensor] = {}
+        """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
+        self._initially_trainable = {name: p.requires_grad for name, p in self._parameters(self.weights.live()).items()}
+        self._kinds: dict[str, str] = {}
+        self._gradients_of: list[dict[int, Tensor]] = []
+
+    @property
+    def released(self) -> nn.Module:
+        return unwrapped(self.model).get_submodule(self.network.rstrip("."))
+
+    @staticmethod
+    def _parameters(live: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: value for name, value in live.items() if isinstance(value, nn.Parameter)}
+
+    def tree(self, *, as_scored: bool = False) -> Tree:
+        """Its tensors are the live ones."""
+        live = self.weights.live()
+        parameters = self._parameters(live)
+        self._kinds = {name: "model" if parameter.requires_grad else "frozen" for name, parameter in parameters.items()}
+        names, strays = self._name_parameters(parameters)
+        initial = self._initially_trainable
+        loop = {
+            "steps": [tracked.steps for tracked in self.optimizers],
+            "gradients": [tracked.pending_gradients() for tracked in self.optimizers],
+            "parameters": strays,
+            "trainable": {
+                name: p.requires_grad for name, p in parameters.items() if p.requires_grad != initial.get(name)
+            },
+            "modules": modules.capture(self.model),
+        }
+        tree = Tree(model=live | self.scored_buffers if as_scored else live)
+        if self.ema:
+            tree |= Tree(ema=live | self.ema.averages(), ema_updates=self.ema.updates)
+            tree["model"] = tree["model"] | (self.ema.set_aside or {})
+        tree |= Tree(optimizer=[tracked.state_dict() for tracked in self.optimizers], parameter_names=names, loop=loop)
+        tree["scheduler"] = [scheduler.state_dict() for scheduler in self.schedulers]
+        if self.scaler is not None:
+            tree["scaler"] = self.scaler.state_dict()
+        if self.network:
+            tree["network"] = self.network
+        return tree
+
+    def hold_buffers(self) -> None:
+        if not (self.ema and self.ema.set_aside is not None):
+            live = self.weights.live()
+            self.scored_buffers = {name: value.clone() for name, value in live.items() if type(value) is Tensor}
+
+    def _name_parameters(self, parameters: Mapping[str, Tensor]) -> tuple[list[list[str]], dict[str, Tensor]]:
+        """The names for each optimizer, and the parameters that they train outside the model's state dict."""
+        name_of = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+        strays: dict[str, Tensor] = {}
+        for tracked in self.optimizers:
+            for parameter in tracked.parameters:
+                if id(parameter) not in name_of:
+                    name_of[id(parameter)] = f"#{len(strays)}"
+                    strays[name_of[id(parameter)]] = parameter
+        return [[name_of[id(parameter)] for parameter in tracked.parameters] for tracked in self.optimizers], strays
+
+    def deferrable(self) -> set[str]:
+        """The groups that nothing can change without our knowing. Ask while no tree is alive."""
+        names = {"optimizer"} if all(tracked.can_be_guarded for tracked in self.optimizers) else set()
+        if self.ema and not has_aliases(self.ema.averages().values()):
+            names |= {"ema", "ema-frozen"}
+        return names
+
+    def encode(self, tree: Mapping[str, Any], deferred: set[str]) -> tuple[dict[str, Any], dict[str, Group]]:
+        """The tree as JSON, and its tensors sorted by how they are copied and checked."""
+        synchronized = self._is_synchronized() and not tree["loop"]["parameters"]
+        groups = {
+            name: Group({}, name in ("model", "ema"), name in deferred, synchronized and name in LARGE_GROUPS)
+            for name in _GROUPS
+        }
+        encoder, encoded, known = Encoder(), {}, 0
+        # The first key to hold a tensor names it, so the large ones go first and keep their plans.
+        for key in dict.fromkeys([*(key for key in ("model", "ema", "optimizer") if key in tree), *tree]):
+            encoded[key] = encoder.encode(tree[key], key)
+            if len(encoder.tensors) == known:
+                continue
+            new, known = list(encoder.tensors.items())[known:], len(encoder.tensors)
+            for name, tensor in new:
+                if key == "optimizer":  # a scheduler changes a rate that is a tensor without a word to the state
+                    kind = "other" if "/param_groups/" in name else key
+                elif key in ("model", "ema"):
+                    kind = self._kinds.get(name[len(key) + 1 :], "buffers")
+                    kind = kind if key == "model" else _AVERAGE_OF[kind]
+                else:
+                    kind = "other"
+                groups[kind].tensors[name] = tensor
+        return encoded, groups
+
+    def _is_synchronized(self) -> bool:
+        wrapper = getattr(self.data_parallel, "_orig_mod", self.data_parallel)
+        if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or wrapper.parameters_to_ignore:
+            return False
+        # A communication hook may be local SGD's, under which the replicas drift apart.
+        return not wrapper._comm_hooks and wrapper.process_group.size() == torch.distributed.get_world_size()
+
+    def aligned(self, source: Source, *, weights_only: bool = False) -> Tree:
+        """The source's tree under this model's names, where one of the two holds the other as its network."""
+        tree, live = Tree(model=source.scored_weights()) if weights_only else source.tree, self.weights.live()
+        if not tree["model"].keys().isdisjoint(live):
+            return tree
+        bare = source.in_network(tree["model"]).keys()
+        first = next(iter(bare), "")
+        prefixes = [name.removesuffix(first) for name in live if name == first or name.endswith(f".{first}")]
+        prefixes = [prefix for prefix in prefixes if all(prefix + name in live for name in bare)]
+        prefix = prefixes[0] if len(prefixes) == 1 else self.network
+
+        def renamed(weights: dict[str, Any]) -> dict[str, Any]:
+            outside = {name: value for name, value in live.items() if not name.startswith(prefix)}
+            return outside | {prefix + name: value for name, value in source.in_network(weights).items()}
+
+        result = tree | Tree(model=renamed(tree["model"]), parameter_names=[])
+        return result | Tree(ema=renamed(tree["ema"])) if "ema" in tree else result
+
+    def initialise(self, source: Source, *, whole: bool) -> None:
+        """Take the source's weights alone."""
+        tree, loader = self.aligned(source, weights_only=True), Loader()
+        self.weights.check(tree["model"], source.location, whole=whole)
+        weights = self.request_weights(tree, loader, source.location)
+        loader.read()
+        self.finish_weights(tree, weights)
+
+    def check(self, tree: Tree, where: str, *, whole: bool = True) -> None:
+        """Without `whole`, the tree is that of several ranks, and this one may hold a part of it."""
+        self.weights.check(tree["model"], where, whole=whole)
+        if self.ema and "ema" in tree:
+            self.ema.check(tree["ema"], where)
+        self.match(tree, where, whole=whole)
+
+    def match(self, tree: Tree, where: str, *, whole: bool) -> list[dict[int, Tensor]]:
+        stored = tree.get("optimizer", [])
+        if stored and self.optimizers and len(stored) != len(self.optimizers):
+            raise MismatchError(f"{where} holds {len(stored)} optimizers, and the script has {len(self.optimizers)}.")
+        parameters = self._parameters(self.weights.live())
+        known = parameters | self._name_parameters(parameters)[1]
+        names: Sequence[Any] = tree.get("parameter_names") or [None] * len(stored)
+        return [
+            tracked.match(state, its_names, known, where, whole=whole)
+            for tracked, state, its_names in zip(self.optimizers, stored, names, strict=False)
+        ]
+
+    def request_weights(self, tree: Tree, loader: Loader, where: str) -> Tree:
+        """Point `loader` at the model and the EMA themselves."""
+        result = Tree(model=self.weights.request(tree["model"], loader))
+        if self.ema and "ema" in tree:
+            self.ema.request(tree["ema"], loader, where)
+        return result
+
+    def finish_weights(self, tree: Tree, loaded: Tree) -> None:
+        self.weights.finish(loaded["model"])
+        if self.ema and "ema" in tree:
+            self.ema.updates = tree.get("ema_updates", 0)
+        elif self.ema:
+            self.ema.reset()
+
+    def request_training(self, tree: Tree, loader: Loader, where: str) -> Tree:
+        """Everything of the optimizers, which need not exist yet."""
+        parameters = self._parameters(self.weights.live())
+        likes: list[Any] = [
+            tracked.likes(matched)
+            for tracked, matched in zip(self.optimizers, self.match(tree, where, whole=False), strict=False)
+        ] or [
+            {i: (parameters.get(name), {}) for i, name in enumerate(names) if name in parameters or name[:1] == "#"}
+            for names in tree.get("parameter_names", [])
+        ]
+        stored = tree.get("optimizer", [])
+        result = Tree(
+            optimizer=[
+                request_state(state, like, loader)
+                for state, like in zip(stored, likes or [None] * len(stored), strict=True)
+            ]
+        )
+        return result | self.request_small(tree, loader)
+
+    def request_small(self, tree: Tree, loader: Loader) -> Tree:
+        keys = ("parameter_names", "scheduler", "scaler", "rng_state", "loop", "loss", "settings")
+        small: Any = {key: value for key, value in tree.items() if key in keys}
+        parameters = self._parameters(self.weights.live())
+        gradients = [
+            {i: parameters.get(name) for i, name in enumerate(names)} for names in tree.get("parameter_names", [])
+        ]
+        result: Tree = loader.tree(small, {"loop": {"gradients": gradients}})
+        return result
+
+    def load_training(self, tree: Tree, where: str, changed: set[str], group_counts: Sequence[int] = ()) -> None:
+        """Put a tree from `request_training` into the optimizers. Groups beyond `group_counts` are not added yet."""
+        if settings.replaces_optimizer(changed):
+            log.warning("The optimizer is of another kind than that of %s, so it starts without state.", where)
+            return
+        matches = self.match(tree, where, whole=False)
+        for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), matches, strict=False):
+            tracked.load(stored, matched)
+        self.load_small(tree, where, changed, group_counts)
+        for kind, objects, stored_states in (
+            ("optimizer", self.optimizers, tree.get("optimizer")),
+            ("scheduler", self.schedulers, tree.get("scheduler")),
+        ):
+            if len(objects) > len(stored_states or ()):
+                log.warning("%s holds no state for the %s, which starts as the script made it.", where, kind)
+
+    def load_small(self, tree: Tree, where: str, changed: set[str], group_counts: Sequence[int] = ()) -> None:
+        """All but the tensors of the model, the EMA and the moments."""
+        settings.keep_new_values(tree, self.optimizers, self.schedulers, changed)
+        self._gradients_of = self.match(tree, where, whole=False)
+        counts: Sequence[Any] = group_counts or [None] * len(self.optimizers)
+        for tracked, stored, matched, count in zip(
+            self.optimizers, tree.get("optimizer", []), self._gradients_of, counts, strict=False
+        ):
+            tracked.load_groups(stored, matched, count)
+        for scheduler, state in zip(self.schedulers, tree.get("scheduler", []), strict=False):
+            scheduler.load_state_dict(state)
+        if self.scaler is not None and tree.get("scaler"):
+            self.scaler.load_state_dict(tree["scaler"])
+
+    def load_loop(self, loop: Mapping[str, Any], *, modes: bool) -> None:
+        """What the script may set up anew after the restore: gradients, frozen layers, metrics and eval modes."""
+        parameters = self._parameters(self.weights.live())
+        strays = self._name_parameters(parameters)[1]
+        with torch.no_grad():
+            for name, value in loop["parameters"].items():
+                if name in strays and strays[name].shape == value.shape:
+                    fill([(value, strays[name])])
+        for name, trainable in loop["trainable"].items():
+            if name in parameters:
+                parameters[name].requires_grad_(trainable)
+        for tracked, steps in zip(self.optimizers, loop["steps"], strict=False):
+            tracked.steps = steps
+        for matched, gradients in zip(self._gradients_of, loop["gradients"], strict=False):
+            for position, gradient in gradients.items():
+                if position in matched:
+                    matched[position].grad = gradient.to(matched[position].device, matched[position].dtype)
+        modules.restore_metrics(self.model, loop["modules"])
+        if modes:
+            modules.restore_modes(self.model, loop["modules"])
+
+    def close(self) -> None:
+        for tracked in self.optimizers:
+            tracked.close()
+        if self.ema:
+            self.ema.before_change = self.ema.before_update = None

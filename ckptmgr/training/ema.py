@@ -1,0 +1,201 @@
+"""An exponential moving average of a model's weights."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptmgr.engine.lazy import Loader
+from ckptmgr.engine.tensors import is_distributed, local
+from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
+from ckptmgr.errors import CheckpointError, MismatchError, OptionError
+
+_CAST_BYTES = 32 << 20
+
+
+def check_settings(decay: object = 0.9998, tau: object = 2000) -> None:
+    if isinstance(decay, bool) or not isinstance(decay, Real) or not 0 <= float(decay) < 1:
+        raise OptionError(f"The EMA's decay must be at least 0 and below 1, such as 0.9998, not {decay!r}.")
+    if isinstance(tau, bool) or not isinstance(tau, Real) or not float(tau) >= 0:
+        raise OptionError(f"The EMA's tau must be a number of updates, or 0 for no ramp, not {tau!r}.")
+
+
+class EMA:
+    """The decay at update n is `decay * (1 - exp(-n / tau))`, or `decay` if `tau` is 0.
+
+    Averages are held in at least fp32. Float buffers are averaged and integer ones copied.
+    """
+
+    def __init__(self, model: nn.Module, decay: float = 0.9998, tau: float = 2000) -> None:
+        check_settings(decay, tau)
+        self.model, self.decay, self.tau = model, float(decay), tau
+        self.before_change: Callable[[], None] | None = None
+        """Set by a checkpoint manager, which may still be copying the averages."""
+        self.before_update: Callable[[], None] | None = None
+        self.set_aside: dict[str, Tensor] | None = None
+        """The live weights, while the average is applied."""
+        self._weights = Weights(model)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again from the model's present weights."""
+        self._announce_change()
+        self.updates = 0
+        live = self._tensors()
+        if any(nn.parameter.is_lazy(tensor) for tensor in live.values()):
+            raise OptionError("The model has lazy layers. Run it once before making its EMA.")
+        first_names: dict[int, str] = {}
+        self._tied_to = {name: first_names.setdefault(id(tensor), name) for name, tensor in live.items()}
+        # The average of an infinite mask with itself would be NaN.
+        averaged = [
+            name for name in first_names.values() if _is_float(live[name]) and local(live[name]).isfinite().all()
+        ]
+        narrow = [name for name in averaged if live[name].dtype.itemsize < 4]
+        wide = [name for name in averaged if live[name].dtype.itemsize >= 4]
+        self._names = list(dict.fromkeys([*wide, *narrow, *first_names.values()]))
+        self._wide, self._averaged = len(wide), len(averaged)
+        with torch.inference_mode(False):
+            self._averages = [
+                live[name]
+                .detach()
+                .to(torch.float32 if self._wide <= i < self._averaged else live[name].dtype, copy=True)
+                for i, name in enumerate(self._names)
+            ]
+        self._bind()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self._weights.live().items() if isinstance(value, Tensor)}
+
+    def _bind(self) -> None:
+        """Find where the live tensors hang, since asking for a state dict costs more than the update."""
+        live, modules = self._tensors(), list(self.model.modules())
+        if live.keys() != self._tied_to.keys() or any(
+            _form(live[name]) != _form(average) for name, average in zip(self._names, self._averages, strict=True)
+        ):
+            if self.updates:
+                raise MismatchError("The model's weights have changed names, shapes or sharding. Call ema.reset().")
+            self.reset()
+            return
+        tensors = [live[name] for name in self._names]
+        self._distributed = any(map(is_distributed, tensors))
+        holders: list[dict[str, Any]] = [holder for m in modules for holder in (m._parameters, m._buffers)]
+        slots = {id(tensor): (holder, key) for holder in holders for key, tensor in holder.items()}
+        found = not self._distributed and all(id(tensor) in slots for tensor in tensors)
+        self._slots = [slots[id(tensor)] for tensor in tensors] if found else None
+        self._links = [(m._modules, m._modules.copy()) for m in modules if m._modules]
+        self._averages = [average.to(tensor.device) for average, tensor in zip(self._averages, tensors, strict=True)]
+        self._shares = list(map(local, self._averages)) if self._distributed else self._averages
+        self._first = [(type(tensor), tensor.device, tensor.dtype) for tensor in tensors[:1]]
+        self._cast_all = any(
+            tensor.dtype != average.dtype
+            for tensor, average in zip(tensors[: self._wide], self._averages, strict=False)
+        )
+
+    def _live(self) -> list[Tensor]:
+        if any(children != known for children, known in self._links):
+            self._bind()
+        tensors = self._look_up()
+        if [(type(tensor), tensor.device, tensor.dtype) for tensor in tensors[:1]] != self._first:  # moved or sharded
+            self._bind()
+            tensors = self._look_up()
+        return [local(tensor) for tensor in tensors] if self._distributed else tensors
+
+    def _look_up(self) -> list[Tensor]:
+        if self._slots is not None:
+            return [holder[key] for holder, key in self._slots]
+        live = self._tensors()
+        return [live[name] for name in self._names]
+
+    def _announce_change(self) -> None:
+        if self.before_change:
+            self.before_change()
+
+    def update(self) -> None:
+        """Call once after each optimizer step."""
+        if self.set_aside is not None:
+            raise CheckpointError("ema.update() was called inside ema.applied(), where the model holds the average.")
+        if self.before_update:
+            self.before_update()
+        self._announce_change()
+        live, averages = self._live(), self._shares
+        self.updates += 1
+        weight = 1 - self.decay * (1 - math.exp(-self.updates / self.tau) if self.tau else 1)
+        start = 0 if self._cast_all else self._wide
+        with torch.no_grad():
+            # Unlike a product and a sum, lerp leaves the average of a frozen weight exactly as it is.
+            if start:
+                torch._foreach_lerp_(averages[:start], live[:start], weight)
+            while start < self._averaged:
+                casts: list[Tensor] = []
+                size = 0
+                while start + len(casts) < self._averaged and size < _CAST_BYTES:
+                    casts.append(live[start + len(casts)].to(averages[start + len(casts)].dtype))
+                    size += casts[-1].nbytes
+                torch._foreach_lerp_(averages[start : start + len(casts)], casts, weight)
+                start += len(casts)
+            _copy(averages[start:], live[start:])
+
+    @contextmanager
+    def applied(self) -> Iterator[nn.Module]:
+        """The model holds the average inside this block, and exactly its own weights after it."""
+        if self.set_aside is not None:
+            yield self.model
+            return
+        live = self._live()
+        kept = [tensor.detach().clone() for tensor in self._look_up()]
+        self.set_aside = self._by_name(kept)
+        try:
+            _copy(live, self._shares)
+            torch.clear_autocast_cache()
+            yield self.model
+        finally:
+            _copy(self._live(), [local(tensor) for tensor in kept])
+            torch.clear_autocast_cache()
+            self.set_aside = None
+
+    def _by_name(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        unique = dict(zip(self._names, tensors, strict=True))
+        return {name: unique[first] for name, first in self._tied_to.items()}
+
+    def averages(self) -> dict[str, Tensor]:
+        """For the checkpoint manager: the averages themselves, which nobody else may change."""
+        self._live()
+        return self._by_name(self._averages)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._announce_change()
+        return {"ema": self._by_name([average.detach() for average in self._averages]), "ema_updates": self.updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes `state_dict()`, or what `ckptmgr.load` returns."""
+        loader = Loader()
+        self.request(state["ema"], loader, "The state")
+        loader.read()
+        self.updates = int(state["ema_updates"])
+
+    def check(self, stored: Mapping[str, Any], where: str) -> None:
+        refuse_misfits({**misfits(stored, self.averages()), "unexpected": []}, where, "EMA")
+
+    def request(self, stored: Mapping[str, Any], loader: Loader, where: str) -> None:
+        self._announce_change()
+        self.check(stored, where)
+        for name, average in zip(self._names, self._averages, strict=True):
+            loader.into(stored[name], average)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.dtype.itemsize > 1 and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.shape, is_distributed(tensor), local(tensor).shape
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)

@@ -1,0 +1,99 @@
+"""Keeping an optimizer's state unchanged while it is being copied in the background."""
+
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckptmgr.engine.tensors import ORDINARY, local
+
+# References as `_most_references` counts them, to something that one container holds.
+_SOLE_OWNER = max(map(sys.getrefcount, [object()]))
+_is_tensor = type.__instancecheck__.__get__(Tensor)  # adds no reference of its own, and runs no Python
+
+
+class Guard(MutableMapping[Any, Any]):
+    """Stands in for `optimizer.state` until the first access, which waits for the copy.
+
+    torch's optimizers touch their state only after the closure, so under Lightning too the copy overlaps the backward.
+    """
+
+    def __init__(self, optimizer: Optimizer, wait: Callable[[], None]) -> None:
+        self._optimizer, self._state, self._wait = optimizer, optimizer.state, wait
+        vars(optimizer)["state"] = self
+
+    def release(self) -> dict[Any, Any]:
+        self._wait()
+        if vars(self._optimizer)["state"] is self:
+            self._optimizer.state = self._state
+        return self._state
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.release()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.release()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.release()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.release().keys())
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._state
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.release().get(key, default)
+
+    def pop(self, *arguments: Any) -> Any:
+        return self.release().pop(*arguments)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self.release().setdefault(key, default)
+
+    def copy(self) -> Any:
+        return self.release().copy()
+
+    def __reduce__(self) -> Any:
+        return self.release().__reduce__()
+
+
+def can_be_guarded(optimizer: Optimizer) -> bool:
+    """Whether every way to the optimizer's tensors leads through `optimizer.state`."""
+    stock = type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
+    if not stock or any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups):
+        return False
+    if _most_references(vars(optimizer)[name] for name in ["state"]) > _SOLE_OWNER:
+        return False
+    entries = optimizer.state.values()
+    if _most_references(entries) > _SOLE_OWNER or _most_references(_tensors(entries)) > _SOLE_OWNER:
+        return False
+    return not has_aliases(list(_tensors(entries)))
+
+
+def _tensors(entries: Collection[dict[str, Any]]) -> Iterator[Tensor]:
+    return filter(_is_tensor, itertools.chain.from_iterable(map(dict.values, entries)))
+
+
+def _most_references(values: Any) -> int:
+    return max(map(sys.getrefcount, values), default=0)
+
+
+def has_aliases(tensors: Collection[Tensor]) -> bool:
+    """Whether another tensor or an array shares the memory of one of these."""
+    internals: Any = torch._C
+    shares = tensors if all(type(tensor) in ORDINARY for tensor in tensors) else list(map(local, tensors))
+    counts = map(internals._storage_Use_Count, map(internals._storage_address, shares))
+    # A storage's Python object counts as a user once anybody has asked for it, so ask for it to be sure.
+    return any(
+        count > 1 and internals._storage_Use_Count(share.untyped_storage()._cdata) > 2
+        for share, count in zip(shares, counts, strict=True)
+    )

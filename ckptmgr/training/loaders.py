@@ -1,0 +1,236 @@
+"""What DataLoaders carry from one pass to the next: their generators, their seeds and their persistent workers.
+
+A validation loader changes the training too, through the seed that it draws when its workers start. The script does
+not hand it to us, so `DataLoader.__iter__` is wrapped for as long as a run is open.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from ckptmgr.training import rng
+from ckptmgr.training.draws import Draws, Indices
+from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
+
+Loader = DataLoader[Any]
+_stock_iter = DataLoader.__iter__
+_watching: list["weakref.ref[Loaders]"] = []
+
+
+def _watched_iter(loader: Loader) -> Any:
+    loaders = next(filter(None, (reference() for reference in reversed(_watching))), None)
+    return loaders.of(loader).iterate(loader) if loaders and is_ordinary(loader) else _stock_iter(loader)
+
+
+def is_ordinary(loader: object) -> bool:
+    """Whether it is a DataLoader that iterates as torch's or torchdata's does."""
+    return isinstance(loader, DataLoader) and all(
+        method.__module__.startswith(("torch.", "torchdata.", __name__))
+        for method in (type(loader).__iter__, type(loader)._get_iterator)
+    )
+
+
+def is_map_style(loader: Loader) -> bool:
+    return not isinstance(loader.dataset, IterableDataset)
+
+
+def length(value: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(value)
+    return None
+
+
+def _generators(loader: Loader) -> dict[str, Any]:
+    parts = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
+    return rng.generators_in(**{name: getattr(loader, name) for name in parts})
+
+
+def _seeded_sampler(loader: Loader) -> Any:
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
+
+
+class Carried:
+    """One loader's share."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = weakref.ref(loader)
+        self.generators = _generators(loader)
+        self.workers: Workers | None = None
+        self._birth: dict[str, Any] | None = None
+        """The random state from which persistent workers took their seed."""
+        self._awaited: WorkerStates | None = None
+
+    def state(self) -> dict[str, Any]:
+        loader = self.loader()
+        state: dict[str, Any] = {}
+        if self.generators:
+            state["generators"] = rng.get_states(self.generators)
+            state["seeds"] = {path: _seed(generator) for path, generator in self.generators.items()}
+        if loader is not None and (sampler := _seeded_sampler(loader)) is not None:
+            state["sampler_seed"] = sampler.seed
+        if loader is not None and self._birth and (self._awaited or loader._iterator is not None):
+            state |= {
+                "birth": self._birth,
+                "workers": self._awaited or list(self.workers.states if self.workers else []),
+            }
+        return state
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Workers that are running already are left as they are."""
+        loader = self.loader()
+        rng.set_states(self.generators, state.get("generators", {}))
+        if loader is not None and "sampler_seed" in state and (sampler := _seeded_sampler(loader)) is not None:
+            sampler.seed = state["sampler_seed"]
+        if loader is not None and loader._iterator is None and loader.persistent_workers:
+            fits = len(state.get("workers", ())) == loader.num_workers
+            self._birth, self._awaited = (state["birth"], state["workers"]) if fits else (None, None)
+
+    def iterate(
+        self, loader: Loader, indices: Indices | None = None, first_batch: int = 0, states: WorkerStates | None = None
+    ) -> Any:
+        """`iter(loader)`. With `indices` in place of its sampler, even workers that do not last are followed."""
+        persistent = loader.persistent_workers and loader.num_workers > 0
+        if not loader.num_workers or (persistent and loader._iterator is not None):
+            self.settle()
+            with _replaced(loader, indices):
+                iterator = _own_iter(loader)
+        else:
+            iterator = self._start_workers(loader, indices, states)
+        self.workers = getattr(iterator, "ckptmgr_workers", None)
+        if self.workers:
+            self.workers.begin_pass(first_batch)
+        return iterator
+
+    def _start_workers(self, loader: Loader, indices: Indices | None, states: WorkerStates | None) -> Any:
+        if self._awaited and self._birth:
+            # They take the seed that their forerunners took, and the sampler then draws as if they had been there.
+            present = self._moment()
+            self._return_to(self._birth)
+            indices = indices or Indices(loader._index_sampler, Draws())
+            indices.before_first = lambda: self._return_to(present)
+        elif loader.persistent_workers:
+            self._birth = self._moment()
+        followed = indices is not None or loader.persistent_workers
+        states = states or self._awaited or [{} for _ in range(loader.num_workers if followed else 0)]
+        hooks, self._awaited = InWorker(loader.worker_init_fn, loader.collate_fn, states), None
+        collate = hooks.collate if followed else loader.collate_fn
+        with _replaced(loader, indices, worker_init_fn=hooks.init, collate_fn=collate):
+            iterator = _own_iter(loader)
+        if followed:
+            Workers(states).attach(iterator)
+        return iterator
+
+    def _moment(self) -> dict[str, Any]:
+        return {"rng": rng.packed(), "generators": rng.get_states(self.generators)}
+
+    def _return_to(self, moment: dict[str, Any]) -> None:
+        rng.unpack(moment["rng"])
+        rng.set_states(self.generators, moment["generators"])
+
+    def settle(self) -> None:
+        """Call when a pass is over, though it may not have reached its end."""
+        loader = self.loader()
+        if loader is not None and loader.persistent_workers and hasattr(loader._iterator, "ckptmgr_workers"):
+            drain(loader._iterator)
+
+
+def _own_iter(loader: Loader) -> Any:
+    return _stock_iter(loader) if type(loader).__iter__ is _watched_iter else iter(loader)
+
+
+def _seed(generator: Any) -> int | None:
+    return generator.initial_seed() if isinstance(generator, torch.Generator) else None
+
+
+@contextmanager
+def _replaced(loader: Any, indices: Indices | None, **attributes: Any) -> Iterator[None]:
+    """An iterator keeps what it finds on the loader when it is made, so the loader itself can be left as it was."""
+    if indices is not None:
+        attributes["batch_sampler" if loader._auto_collation else "sampler"] = indices
+    originals = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = loader._index_sampler
+    try:
+        yield
+    finally:
+        vars(loader).update(originals)
+        if loader._iterator is not None:
+            loader._iterator._index_sampler = loader._index_sampler
+
+
+class Loaders:
+    """Every DataLoader that is iterated during a run."""
+
+    def __init__(self) -> None:
+        self._carried: dict[str, Carried] = {}
+        self._pending: dict[str, dict[str, Any]] = {}
+        self._existing: weakref.WeakKeyDictionary[Loader, dict[str, Any]] | None = None
+
+    def watch(self) -> None:
+        _watching.append(weakref.ref(self))
+        DataLoader.__iter__ = _watched_iter  # type: ignore[method-assign]
+
+    def unwatch(self) -> None:
+        _watching[:] = [reference for reference in _watching if reference() not in (self, None)]
+        if not _watching and DataLoader.__iter__ is _watched_iter:
+            DataLoader.__iter__ = _stock_iter  # type: ignore[method-assign]
+
+    def of(self, loader: Loader) -> Carried:
+        for carried in self._carried.values():
+            if carried.loader() is loader:
+                return carried
+        kinds = (type(loader.dataset).__name__, length(loader.dataset), type(loader.sampler).__name__)
+        kind = " ".join(map(str, (*kinds, loader.batch_size, loader.drop_last)))
+        keys = (f"{kind} {number}" for number in range(len(self._carried) + 1))
+        key = next(key for key in keys if key not in self._carried or self._carried[key].loader() is None)
+        carried = self._carried[key] = Carried(loader)
+        if state := self._pending.pop(key, None):
+            carried.load(self._still_valid(state, loader, carried.generators))
+        return carried
+
+    def _still_valid(self, state: dict[str, Any], loader: Loader, generators: dict[str, Any]) -> dict[str, Any]:
+        """Leave alone what the loop has made or seeded anew since the resume, as it would have without one."""
+        if self._existing is None:
+            return state
+        if loader in self._existing:
+            untouched = [
+                path for path in generators if rng.get_state(generators[path]) == self._existing[loader].get(path)
+            ]
+        else:
+            seeds = state.get("seeds", {})
+            untouched = [path for path, item in generators.items() if seeds.get(path) == _seed(item) is not None]
+            state = {"generators": state.get("generators", {})}
+        return state | {
+            "generators": {path: item for path, item in state.get("generators", {}).items() if path in untouched}
+        }
+
+    def state(self) -> dict[str, Any]:
+        return self._pending | {key: state for key, carried in self._carried.items() if (state := carried.state())}
+
+    def load(self, states: dict[str, Any]) -> None:
+        self._pending = {key: state for key, state in states.items() if key not in self._carried}
+        for key, carried in self._carried.items():
+            carried.load(states.get(key, {}))
+
+    def note_existing(self) -> None:
+        """Call at the top of the resumed loop, to tell the loaders that last from those that each epoch makes."""
+        if self._pending:
+            alive = [
+                item for item in gc.get_objects() if issubclass(type(item), DataLoader) and "collate_fn" in vars(item)
+            ]
+            self._existing = weakref.WeakKeyDictionary({item: rng.get_states(_generators(item)) for item in alive})
+
+    def moment(self) -> dict[str, Any]:
+        """All that decides what the data will be from here on."""
+        return {"rng": rng.capture(), "loaders": self.state()}
+
+    def return_to(self, moment: dict[str, Any]) -> None:
+        self.load(moment["loaders"])
+        rng.restore(moment["rng"])

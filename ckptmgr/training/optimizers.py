@@ -1,0 +1,213 @@
+"""An optimizer's state by the names of its parameters, so that it fits again however it is partitioned."""
+
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckptmgr.engine.lazy import LazyTensor, Loader, fill, map_children
+from ckptmgr.engine.tensors import is_distributed
+from ckptmgr.engine.weights import refuse_misfits
+from ckptmgr.errors import MismatchError
+from ckptmgr.training.guard import can_be_guarded
+
+EXECUTION = ("foreach", "fused", "capturable", "params", "param_names")
+"""The keys of a parameter group that say how or on what this process computes, and so are never restored."""
+
+
+class Tracked:
+    """An optimizer, and the count of its steps."""
+
+    def __init__(self, optimizer: Any, before_step: Callable[[], None]) -> None:
+        self.optimizer: Optimizer = optimizer
+        # ZeroRedundancyOptimizer keeps this rank's share of the state in an optimizer of its own.
+        self.holder: Optimizer = optimizer.optim if hasattr(optimizer, "consolidate_state_dict") else optimizer
+        self.steps = 0
+        self.initial_groups = [
+            {key: copy.deepcopy(value) for key, value in group.items() if key not in EXECUTION}
+            for group in optimizer.param_groups
+        ]
+        self._compiled = False
+        self._probes: list[Tensor] = []
+        self._used: list[tuple[weakref.ref[Tensor], int]] = []
+        self._hooks = []
+        stepping = (
+            optimizer if hasattr(optimizer, "_optimizer_step_pre_hooks") else getattr(optimizer, "optimizer", None)
+        )
+        if isinstance(stepping, Optimizer):
+            before, after = torch.compiler.disable(before_step), torch.compiler.disable(self._after_step)
+
+            def pre_hook(*_: Any) -> None:
+                if torch.compiler.is_compiling():
+                    self._compiled = True
+                before()
+
+            self._hooks = [stepping.register_step_pre_hook(pre_hook), stepping.register_step_post_hook(after)]
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self._hooks)
+
+    @property
+    def can_be_guarded(self) -> bool:
+        return not self._compiled and can_be_guarded(self.holder)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _after_step(self, *_: Any) -> None:
+        self.steps += 1
+        if not self._probes or any(probe.grad is None for probe in self._probes):
+            with_gradients = [parameter for parameter in self.parameters if parameter.grad is not None]
+            self._probes = with_gradients[:1] + with_gradients[-1:]
+        self._used = [
+            (weakref.ref(probe.grad), probe.grad._version) for probe in self._probes if probe.grad is not None
+        ]
+
+    def pending_gradients(self) -> dict[int, Tensor]:
+        """By position, if any have been accumulated since the last step."""
+        if self._used and not any(
+            probe.grad is not None and (probe.grad is not used() or probe.grad._version != version) and _any(probe.grad)
+            for probe, (used, version) in zip(self._probes, self._used, strict=True)
+        ):
+            return {}
+        return {i: parameter.grad for i, parameter in enumerate(self.parameters) if parameter.grad is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.holder is self.optimizer:
+            return self.optimizer.state_dict()
+        state = self.holder.state
+        held = {i: state[parameter] for i, parameter in enumerate(self.parameters) if parameter in state}
+        return {**Optimizer.state_dict(self.optimizer), "state": held}
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether its state can be put in place directly, without the copies and casts of `load_state_dict`."""
+        holder = self.holder
+        own_code = type(holder).load_state_dict is not Optimizer.load_state_dict
+        return not (
+            own_code or holder._optimizer_load_state_dict_pre_hooks or holder._optimizer_load_state_dict_post_hooks
+        )
+
+    def match(
+        self,
+        stored: Mapping[str, Any],
+        names: list[str] | None,
+        known: Mapping[str, Tensor],
+        where: str,
+        *,
+        whole: bool,
+    ) -> dict[int, Tensor]:
+        """The live parameter for each stored position. `known` holds the model's and this optimizer's, by name."""
+        groups, live_groups = stored["param_groups"], self.optimizer.param_groups
+        if names is None or not self._is_plain or not any(name in known for name in names):
+            sizes, live_sizes = ([len(group["params"]) for group in side] for side in (groups, live_groups))
+            if sizes != live_sizes:
+                raise MismatchError(
+                    f"{where} does not fit the optimizer: its groups hold {sizes} parameters, not {live_sizes}."
+                )
+            return dict(zip((i for group in groups for i in group["params"]), self.parameters, strict=True))
+        matched = {i: known[name] for i, name in enumerate(names) if name in known}
+        name_of = {id(parameter): name for name, parameter in known.items()}
+        found: dict[str, list[str]] = {"missing": [], "unexpected": []}
+        for number, live in enumerate(live_groups):
+            saved = {names[i] for i in groups[number]["params"]} if number < len(groups) else set()
+            mine = {name_of[id(parameter)] for parameter in live["params"]}
+            found["missing"] += sorted(mine - saved)
+            found["unexpected"] += sorted(saved - mine) if whole else []
+        refuse_misfits(found, where, "optimizer")
+        return matched
+
+    def load(self, stored: Mapping[str, Any], matched: Mapping[int, Tensor]) -> None:
+        """Take the state of each parameter. `load_groups` takes the rest."""
+        if not self._is_plain:
+            self.optimizer.load_state_dict(dict(stored))
+            return
+        held = self._held(matched)
+        on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+        stock = type(self.holder).__module__.startswith("torch.optim.")
+        state: dict[Any, Any] = defaultdict(dict)
+        for position, entry in stored["state"].items():
+            if not isinstance(position, int):
+                state[position] = entry
+            elif position in held:
+                state[held[position]] = _fitted(entry, held[position], "", stock=stock, on_device=on_device)
+        self.holder.__setstate__({"state": state, "param_groups": self.holder.param_groups})
+
+    def _held(self, matched: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+        if self.holder is self.optimizer:
+            return matched
+        mine = {id(parameter) for group in self.holder.param_groups for parameter in group["params"]}
+        return {position: parameter for position, parameter in matched.items() if id(parameter) in mine}
+
+    def load_groups(self, stored: Mapping[str, Any], matched: Mapping[int, Tensor], count: int | None = None) -> None:
+        """Take the groups' settings, and add those of the first `count` groups that training had added."""
+        groups = self.optimizer.param_groups
+        for number, saved in enumerate(stored["param_groups"][:count]):
+            if number == len(groups):
+                added = {**saved, "params": [matched[i] for i in saved["params"] if i in matched]}
+                self.optimizer.add_param_group(added)
+            for key, value in saved.items():
+                if isinstance(groups[number].get(key), Tensor):  # a compiled or captured step holds on to it
+                    groups[number][key].copy_(torch.as_tensor(value))
+                elif key not in EXECUTION:
+                    groups[number][key] = value
+
+    def likes(self, matched: Mapping[int, Tensor]) -> dict[int, tuple[Tensor, dict[str, Any]]]:
+        """For `request_state`: each parameter whose state this rank holds, and that state."""
+        state = self.holder.state if self._is_plain else {}
+        return {position: (parameter, state.get(parameter, {})) for position, parameter in self._held(matched).items()}
+
+
+def _any(gradient: Tensor) -> bool:
+    return is_distributed(gradient) or gradient.is_sparse or bool(gradient.any())
+
+
+def request_state(
+    stored: Mapping[str, Any], likes: Mapping[int, tuple[Tensor, dict[str, Any]]] | None, loader: Loader
+) -> dict[str, Any]:
+    """A real state dict for the positions in `likes`, or for all, laid out as their parameters are."""
+
+    def request(value: Any, key: str, parameter: Any, present: Any) -> Any:
+        if not isinstance(value, LazyTensor) or key == "step":
+            return loader.tree(value)
+        if isinstance(present, Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+            return loader.into(value, present)
+        # Lightning moves the model to its device only later, and the moments need not pass through host memory.
+        awaits_move = parameter is not None and parameter.is_cpu and value.device != "cpu"
+        return loader.tree(value, None if awaits_move and not is_distributed(parameter) else parameter)
+
+    state = {}
+    for position, entry in stored["state"].items():
+        if likes is None or not isinstance(position, int) or not isinstance(entry, dict):
+            state[position] = loader.tree(entry)
+        elif position in likes:
+            parameter, present = likes[position]
+            state[position] = {key: request(value, key, parameter, present.get(key)) for key, value in entry.items()}
+    return {**loader.tree({key: value for key, value in stored.items() if key != "state"}), "state": state}
+
+
+def _fitted(value: Any, parameter: Tensor, key: Any, *, stock: bool, on_device: bool) -> Any:
+    """On the parameter's device and mesh. Only torch's own optimizers are known to keep moments in its dtype."""
+    if not isinstance(value, Tensor):
+        return map_children(value, lambda key, child: _fitted(child, parameter, key, stock=stock, on_device=on_device))
+    if key == "step":
+        return value.to(parameter.device, torch.float32) if on_device else value.cpu()
+    if not value.ndim and parameter.ndim:
+        return value
+    dtype = parameter.dtype if stock and parameter.is_floating_point() else value.dtype
+    if is_distributed(parameter) and not is_distributed(value):
+        like = torch.empty_like(parameter) if value.shape == parameter.shape else parameter.new_empty(value.shape)
+        fill([(value, target := like.detach().to(dtype))])
+        return target
+    return value.to(parameter.device, dtype)

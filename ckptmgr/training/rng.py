@@ -1,0 +1,148 @@
+"""Random state: that of the global generators, and of those that a loader or a dataset holds."""
+
+import random
+from collections import deque
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_SEARCH_DEPTH, _SEARCH_WIDTH, _SEARCH_OBJECTS = 7, 64, 2000
+
+
+def capture() -> dict[str, Any]:
+    """The global generators, in LibreYOLO's layout."""
+    _, keys, position, has_gauss, cached = _numpy_state()
+    numpy = {"pos": int(position), "has_gauss": int(has_gauss), "cached_gaussian": float(cached)}
+    state = {
+        "torch": torch.get_rng_state(),
+        "numpy": {"keys": torch.from_numpy(keys.astype(np.int64)), **numpy},
+        "python": random.getstate(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state_all()
+    elif (device := torch.accelerator.current_accelerator(check_available=True)) and device.type != "cuda":
+        state[device.type] = torch.get_device_module(device).get_rng_state()
+    return state
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    if state.get("torch") is not None:
+        torch.set_rng_state(state["torch"])
+    if numpy := state.get("numpy"):
+        keys = numpy["keys"].numpy().astype(np.uint32)
+        np.random.set_state(("MT19937", keys, numpy["pos"], numpy["has_gauss"], numpy["cached_gaussian"]))
+    if state.get("python"):
+        random.setstate(state["python"])
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device and state.get(device.type) is not None:
+        if device.type == "cuda":
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        else:
+            torch.get_device_module(device).set_rng_state(state[device.type])
+
+
+def branched(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """A state for this rank alone, derived from another rank's."""
+    present = capture()
+    restore(state)
+    seed = xxhash.xxh3_64_intdigest(packed()["torch"], seed=rank)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    result = capture()
+    restore(present)
+    return result
+
+
+def packed() -> dict[str, bytes]:
+    """The global generators of the CPU, in a form that is quick to compare and to send."""
+    _, keys, *rest = _numpy_state()
+    return {
+        "torch": get_state(torch.default_generator),
+        "numpy": msgspec.msgpack.encode([keys.data, *rest]),
+        "python": msgspec.msgpack.encode(random.getstate()),
+    }
+
+
+def unpack(states: Mapping[str, bytes]) -> None:
+    """Set any of the generators from `packed`."""
+    if "torch" in states:
+        set_state(torch.default_generator, states["torch"])
+    if "numpy" in states:
+        keys, position, has_gauss, cached = msgspec.msgpack.decode(states["numpy"])
+        np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), position, has_gauss, cached))
+    if "python" in states:
+        version, words, gauss = msgspec.msgpack.decode(states["python"])
+        random.setstate((version, tuple(words), gauss))
+
+
+def _numpy_state() -> Any:
+    return np.random.get_state()
+
+
+def get_state(generator: Any) -> Any:
+    """A storable value that compares with `==`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    return _without_arrays(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def get_states(generators: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: get_state(generator) for path, generator in generators.items()}
+
+
+def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for path in generators.keys() & states.keys():
+        set_state(generators[path], states[path])
+
+
+def generators_in(**roots: object) -> dict[str, Any]:
+    """The generators among the attributes of these objects, by path. Long lists are data, and are not searched."""
+    found: dict[str, Any] = {}
+    seen = {id(torch.default_generator), id(random._inst), id(np.random.mtrand._rand)}
+    waiting: deque[tuple[str, Any, int]] = deque((name, root, 0) for name, root in roots.items())
+    while waiting and len(seen) < _SEARCH_OBJECTS:
+        path, value, depth = waiting.popleft()
+        if id(value) in seen:
+            continue
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            seen.add(id(value))
+            found[path] = value
+        elif depth < _SEARCH_DEPTH and (children := _children(value)):
+            seen.add(id(value))
+            waiting.extend((f"{path}.{key}", child, depth + 1) for key, child in children)
+    return found
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if type(value) in (list, tuple, dict):
+        return list(value.items() if type(value) is dict else enumerate(value)) if len(value) <= _SEARCH_WIDTH else []
+    # A dataset may point back at the trainer, and through it at everything.
+    outside = isinstance(value, type | ModuleType | FunctionType) or type(value).__name__ == "Trainer"
+    return [] if outside else list(getattr(value, "__dict__", {}).items())

@@ -1,0 +1,96 @@
+"""Stop signals, which only set a flag, so that training stops where its state is whole."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from ckptmgr.log import log
+from ckptmgr.threads import spawn
+
+WARNING_SIGNAL: int | None = getattr(signal, "SIGUSR1", None)
+
+
+class StopSignals:
+    def __init__(self, requeue_on: int | None = WARNING_SIGNAL) -> None:
+        """`requeue_on` is the signal with which SLURM warns that time is running out."""
+        self.received = 0
+        self.requeue_on = requeue_on
+        self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def listen(self) -> None:
+        if self._previous or threading.current_thread() is not threading.main_thread():
+            return
+        for number in filter(None, {signal.SIGTERM, signal.SIGINT, self.requeue_on}):
+            previous = signal.getsignal(number)
+            taken = number == self.requeue_on and callable(previous) and not _is_ours(previous)
+            if previous not in (signal.SIG_IGN, None) and not taken:
+                self._previous[number] = signal.signal(number, self._handle)
+
+    def stop_listening(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, previous)
+            self._previous = {}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        previous = self._previous.get(number, signal.SIG_DFL)
+        if os.getpid() != self._process or not self._previous:  # a forked child, or a handler that outlived its run
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+            return
+        if number == signal.SIGINT == self.received:
+            raise KeyboardInterrupt
+        if not self.received:
+            self.received = number
+            again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+            # The signal may have interrupted a write to sys.stderr, which cannot be entered twice.
+            os.write(2, f"\nckptmgr: {signal.Signals(number).name}. Saving at the next step.{again}\n".encode())
+        if callable(previous) and previous is not signal.default_int_handler:
+            previous(number, frame)
+
+
+def _is_ours(handler: object) -> bool:
+    return isinstance(getattr(handler, "__self__", None), StopSignals)
+
+
+def overlook_dead_workers() -> None:
+    """torch raises wherever the main thread happens to be when a loader worker dies, which would spoil the save."""
+    if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def outlast_stop_signals() -> None:
+    """In a loader worker: a signal to the whole job must not end it before the trainer has reached a boundary."""
+    for number in filter(None, (signal.SIGINT, WARNING_SIGNAL)):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+        def obey_the_parent() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+                pass
+            os._exit(0)
+
+        spawn(obey_the_parent)
+
+
+def slurm_job() -> str | None:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def requeue() -> None:
+    if job := slurm_job():
+        try:
+            subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+        except (OSError, subprocess.SubprocessError) as error:
+            log.warning("The checkpoint is safe, but job %s could not be requeued: %s", job, error)
+        else:
+            log.info("Requeued job %s.", job)
