@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS, read_history
 from ckptmgr.run.launch import remember
-from ckptmgr.run.listing import enclosing_checkpoint, order_in_name
+from ckptmgr.run.listing import counts, enclosing_checkpoint, order_in_name
 from ckptmgr.run.records import MANIFEST, Event, Manifest, Order, seal
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import open_store, reporting
@@ -119,7 +120,12 @@ class Claim:
         ):
             raise InUseError(f"The mirror {mirror.store} holds another run. Give each run a mirror of its own.")
         present = {item.order for item in local.checkpoints}
-        newer = [item for item in reversed(remote.current) if not present or item.order > max(present)]
+        own, theirs = (listing.current[-1].order if listing.current else (0, 0) for listing in (local, remote))
+        # A later start elsewhere sets aside what the mirror never got only if it was a rollback.
+        rolled_back = remote.start and set(remote.start.requests) - set(local.start.requests if local.start else ())
+        follows = remote.start and remote.start.generation > (local.start.generation if local.start else 0)
+        follows = follows and (rolled_back or own <= theirs)
+        newer = [item for item in reversed(remote.current) if follows or item.order > own]
         asked = [item for item in remote.checkpoints if item.step == self._target.request.start]
         problems = list(remote.unreadable.values())
 
@@ -138,7 +144,7 @@ class Claim:
             pull(item)
         if problems and not present:
             raise DamagedError(f"The mirror {mirror.store} has no usable checkpoint: {listed(problems)}.")
-        if remote.start and remote.start.generation > (local.start.generation if local.start else 0):
+        if remote.start and follows:
             with reporting(f"write to {self.store}"):
                 (self.store / STARTS).put(f"{remote.start.generation:06d}.json", seal(remote.start))
 
@@ -183,7 +189,7 @@ class Claim:
             lambda: [(item.store.split()[1], item.manifest) for item in self._candidates(request)]
         )
         problems = []
-        for checkpoint in self._with_second_chances(candidates):
+        for checkpoint in self._with_second_chances(candidates, exact=request.start != "auto"):
             try:
                 result = self._channel.together(lambda: read(self._open(checkpoint)))  # noqa: B023
             except DamagedError as error:
@@ -201,21 +207,23 @@ class Claim:
         same_ranks = checkpoint.manifest.world_size == self._channel.size
         return open_checkpoint(checkpoint, self._channel.rank if same_ranks else None)
 
-    def _with_second_chances(self, candidates: list[tuple[str, Manifest]]) -> Iterator[Checkpoint]:
-        """Each candidate, and then again if the mirror could mend it."""
+    def _with_second_chances(self, candidates: list[tuple[str, Manifest]], *, exact: bool) -> Iterator[Checkpoint]:
+        """Each candidate, and then the mirror's copy of it or, unless `exact`, its newest since the next candidate."""
         for name, manifest in candidates:
-            yield (checkpoint := Checkpoint(self.store / name, manifest))
-            if self.options.mirror is not None and self._channel.lead(lambda: self._mend(checkpoint)):
-                yield Checkpoint(self.store / name, manifest)
+            yield Checkpoint(self.store / name, manifest)
+            before = max((other.order for _, other in candidates if other.order < manifest.order), default=(0, 0))
+            stand_in = partial(self._stand_in, manifest, manifest.order if exact else before)
+            if self.options.mirror is not None and (found := self._channel.lead(stand_in)):
+                yield Checkpoint(self.store / found.name, found)
 
-    def _mend(self, checkpoint: Checkpoint) -> bool:
+    def _stand_in(self, damaged: Manifest, after: Order) -> Manifest | None:
         assert self._mirror
-        with suppress(DamagedError, StopIteration):
-            self._mirror.pull(
-                next(item for item in self._mirror.listing().checkpoints if item == checkpoint), self.writer
-            )
-            return True
-        return False
+        for item in reversed(self._mirror.listing().checkpoints):
+            between = after < item.order < damaged.order and counts(item.order, damaged.order[0], damaged.lineage)
+            if item.manifest == damaged or (between and not item.diverged):
+                with suppress(DamagedError):
+                    return self._mirror.pull(item, self.writer).manifest
+        return None
 
     def _candidates(self, request: Request) -> list[Checkpoint]:
         listing = self._listing = Listing.read(self.store)
