@@ -123,8 +123,8 @@ class Claim:
         own, theirs = (listing.current[-1].order if listing.current else (0, 0) for listing in (local, remote))
         # A later start elsewhere sets aside what the mirror never got only if it was a rollback.
         rolled_back = remote.start and set(remote.start.requests) - set(local.start.requests if local.start else ())
-        follows = remote.start and remote.start.generation > (local.start.generation if local.start else 0)
-        follows = follows and (rolled_back or own <= theirs)
+        later = remote.start and remote.start.generation > (local.start.generation if local.start else 0)
+        follows = later and (rolled_back or own <= theirs)
         newer = [item for item in reversed(remote.current) if follows or item.order > own]
         asked = [item for item in remote.checkpoints if item.step == self._target.request.start]
         problems = list(remote.unreadable.values())
