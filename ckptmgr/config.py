@@ -21,6 +21,7 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 4 << 20, 200_000, 24
 _TAG = "tag:yaml.org,2002:"
 _CAN_BE_OFF = ("every_epochs", "every_steps", "every_minutes", "keep_every_steps", "ema")
 _TEXT = ("directory", "monitor", "mode", "init_from", "mirror", "network")
+_HYDRA = ("_target_", "_convert_", "_recursive_")
 _Path = tuple[Any, ...]
 
 
@@ -55,6 +56,7 @@ def read_config(
         with _explaining(f"the override of {str(override).partition('=')[0]}"):
             given = _overridden(given, override)
     with _explaining(where):
+        given = {key: value for key, value in given.items() if key not in _HYDRA}
         _check_keys(given, schema)
         # Under the same parent, a part of a larger config can still refer to the rest.
         parent = config._get_parent() if isinstance(config, DictConfig) else None
@@ -96,7 +98,8 @@ def _explaining(where: str) -> Iterator[None]:
         raise OptionError(f"In {where}: {error}") from None
 
 
-def _load(config: object, path: _Path = ()) -> dict[str, Any]:
+def _load(config: object, path: _HYDRA = ("_target_", "_convert_", "_recursive_")
+_Path = ()) -> dict[str, Any]:
     given: Any = config
     if isinstance(config, str | os.PathLike):
         directory, name = open_store(config).split()
@@ -183,13 +186,9 @@ def _with(container: Any, path: _Path, value: Any) -> Any:
 
 
 def _check_keys(given: Mapping[str, Any], schema: type[ManagerConfig]) -> None:
-    known = [field.name for field in fields(schema)]
-    for key in (key for key in given if key not in known):
-        if key in CallbackConfig.__dataclass_fields__:
-            raise OptionError(f"{key} is an option of LibreCheckpoint, and not of CheckpointManager.")
-        close = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.5)
-        advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-        raise OptionError(f"There is no option {key!r}. {advice}")
+    for key in (given.keys() & CallbackConfig.__dataclass_fields__.keys()) - schema.__dataclass_fields__.keys():
+        raise OptionError(f"{key} is an option of LibreCheckpoint, and not of CheckpointManager.")
+    schema.check_names(dict.fromkeys(map(str, given)))
 
 
 def _argument(node: DictConfig, typed: DictConfig, key: str) -> Any:

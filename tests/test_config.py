@@ -3,8 +3,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
+import ckptmgr
 from ckptmgr.config import CallbackConfig, ManagerConfig, read_config, read_metadata
 from ckptmgr.errors import NotFoundError, OptionError
 
@@ -106,6 +108,7 @@ def test_a_part_of_a_larger_config_refers_to_the_rest():
     whole = OmegaConf.create(
         {"name": "a", "train": {"lr": 1}, "ckpt": {"directory": "runs/${name}", "config": "${train}"}}
     )
+    whole.ckpt._target_ = "ckptmgr.LibreCheckpoint"
     OmegaConf.set_struct(whole, True)
     OmegaConf.set_readonly(whole, True)
     assert read_config(whole.ckpt, ["keep_best=2"]) == {"directory": "runs/a", "config": {"lr": 1}, "keep_best": 2}
@@ -156,3 +159,26 @@ def test_an_error_quotes_no_secret():
     with pytest.raises(OptionError) as caught:
         read("storage_options:\n  secret: hunter2: [\n")
     assert "hunter2" not in str(caught.value) and caught.value.__suppress_context__
+
+
+def test_from_config_stores_no_value_from_the_environment(monkeypatch):
+    monkeypatch.setenv("PRIVATE", "hunter2")
+    whole = OmegaConf.create(
+        {"lr": 0.1, "ckpt": {"directory": "run", "config": {"lr": "${lr}", "a": "${oc.env:PRIVATE}"}}}
+    )
+    with ckptmgr.CheckpointManager.from_config(whole.ckpt, "keep_last=1", model=torch.nn.Linear(1, 1)) as ckpt:
+        ckpt.save(step=1)
+        ckpt.save(step=2)
+    assert [item.step for item in ckptmgr.Run("run").checkpoints] == [2]
+    assert OmegaConf.to_container(ckptmgr.load("run")["config"]) == {"lr": 0.1, "a": "${oc.env:PRIVATE}"}
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("run").rglob("*.*") if path.is_file())
+
+
+def test_the_dataclasses_serve_as_structured_configs():
+    assert read_config(OmegaConf.structured(CallbackConfig(keep_last=5)), callback=True)["keep_last"] == 5
+
+
+def test_the_manual_has_every_option():
+    manual = (ROOT / "docs/options.md").read_text()
+    assert sorted(re.findall(r"(?m)^\| `(\w+)` \|", manual)) == sorted(asdict(CallbackConfig()))
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})

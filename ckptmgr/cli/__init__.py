@@ -1,5 +1,6 @@
 """The `ckptmgr` command. A command that needs torch imports it when it runs, so that the others start at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -8,16 +9,8 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from ckptmgr import __version__
-from ckptmgr.cli.copy import copy
-from ckptmgr.cli.diff import diff
-from ckptmgr.cli.ls import ls
-from ckptmgr.cli.plot import plot
-from ckptmgr.cli.prune import prune
-from ckptmgr.cli.releasing import average, convert, publish
-from ckptmgr.cli.resume import resume
-from ckptmgr.cli.show import show
+from ckptmgr.cli import copy, diff, ls, plot, prune, releasing, resume, show, verify
 from ckptmgr.cli.terminal import complain
-from ckptmgr.cli.verify import verify
 from ckptmgr.errors import CheckpointError, OptionError
 
 
@@ -34,7 +27,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (resume, ls, show, verify, diff, publish, convert, average, prune, copy, plot):
+for _command in (
+    resume.resume,
+    ls.ls,
+    show.show,
+    verify.verify,
+    diff.diff,
+    releasing.publish,
+    releasing.convert,
+    releasing.average,
+    prune.prune,
+    copy.copy,
+    plot.plot,
+):
     app.command(cls=_Command)(_command)
 
 
@@ -62,6 +67,8 @@ def _overview(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no room for a sparkline
     try:
         app(arguments, prog_name="ckptmgr")
     except (CheckpointError, OSError) as error:

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ckptmgr.cli import words
-from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage, is_run, run_around, store_at
-from ckptmgr.cli.sources import use_foreign
+from ckptmgr.cli.arguments import (
+    AllowPickle,
+    Json,
+    RunArgument,
+    Storage,
+    is_run,
+    refuse_directory_of_runs,
+    run_around,
+    store_at,
+)
+from ckptmgr.cli.sources import use
 from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
@@ -24,6 +33,7 @@ if TYPE_CHECKING:
 
 Entry = dict[str, Any]
 Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
+_ENDINGS = {"finished": "Finished", "closed": "Closed", "signal": "Stopped by a signal", "error": "Ended by an error"}
 _STYLES = {"damaged": "red", "diverged": "yellow", "set aside": "dim", "best": "green"}
 
 
@@ -55,7 +65,8 @@ def ls(
         for problem in listing.unreadable.values():
             complain(f"{problem}.")
     else:
-        entries = use_foreign(store, _foreign_entries, storage, allow_pickle)
+        refuse_directory_of_runs(store)
+        entries = use(store, _foreign_entries, storage, allow_pickle)
     if as_json:
         print_json(entries)
     elif listing:
@@ -133,9 +144,7 @@ def _print_run(timeline: Timeline, entries: list[Entry], asked: str | None) -> N
     summary = [words.counted(len(entries), "checkpoint"), words.size(sum(entry["size"] for entry in entries))]
     if listing.unfinished:
         summary.append(words.counted(len(listing.unfinished), "unfinished save"))
-    ending = timeline.ending
-    say(
-        ", ".join(summary),
-        ". ",
-        f"Ended at step {ending.step:,}: {ending.reason}." if ending else "Running, or killed.",
-    )
+    fate = "Running, or killed"
+    if ending := timeline.ending:
+        fate = f"{_ENDINGS.get(ending.reason, f'Ended ({ending.reason})')} at step {ending.step:,}"
+    say(f"{', '.join(summary)}. {fate}.")

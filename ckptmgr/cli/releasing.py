@@ -121,11 +121,12 @@ def convert(
       ckptmgr convert runs/exp best.ckpt --which best
     """
     origin, target = require(store_at(source, storage)), store_at(destination, storage)
-    options = {"which": parse_which(which), "metadata": _metadata(metadata), "storage_options": parse_storage(storage)}
+    chosen = parse_which(which)
+    options: dict[str, Any] = {"metadata": _metadata(metadata), "storage_options": parse_storage(storage)}
     from ckptmgr.release.convert import convert as convert_source
 
     with progress_bar("Converting", counting=False):
-        place = convert_source(origin.url, target.url, allow_pickle=allow_pickle, **options)
+        place = convert_source(origin.url, target.url, which=chosen, allow_pickle=allow_pickle, **options)
     _tell_scripts(place)
 
 

@@ -12,8 +12,17 @@ import msgspec
 import typer
 
 from ckptmgr.cli import words
-from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, is_run, parse_step, run_around, store_at
-from ckptmgr.cli.sources import use_foreign
+from ckptmgr.cli.arguments import (
+    AllowPickle,
+    RunArgument,
+    Storage,
+    is_run,
+    parse_step,
+    refuse_directory_of_runs,
+    run_around,
+    store_at,
+)
+from ckptmgr.cli.sources import require, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError
 from ckptmgr.redact import SECRET, redact_text
@@ -21,7 +30,8 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import Launch
+from ckptmgr.run.records import WITHIN_A_STEP, Launch
+from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 
 if TYPE_CHECKING:
@@ -51,17 +61,13 @@ def resume(
       ckptmgr resume runs/exp --from best
       ckptmgr resume old_run/ -- python train.py --epochs 300
     """
-    store = store_at(run, storage)
-    launch = None
-    if listing := _run_at(store):
+    store = require(store_at(run, storage))
+    listing, launch = _run_at(store), None
+    if listing:
         with reporting(f"read {listing.store}"):
             launch = next((record.launch for record in read_starts(listing.store) if record.launch), None)
-        redirect = _announce_rollback(listing, start, storage) if start not in (None, "last") else _announce(listing)
-        if launch:
-            redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, named=launch.named)
     else:
-        redirect = _announce_foreign(store, start, storage, allow_pickle)
-
+        refuse_directory_of_runs(store)
     if command:
         directory, trusted = os.getcwd(), True
     else:
@@ -69,6 +75,13 @@ def resume(
             launch, words.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
         )
         command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
+
+    if listing is None:
+        redirect = _announce_foreign(store, start, storage, allow_pickle)
+    else:
+        redirect = _announce(listing) if start in (None, "last") else _announce_rollback(listing, str(start), storage)
+    if launch:
+        redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, named=launch.named)
     say(("  command    ", "dim"), words.command_line(command))
     say(("  directory  ", "dim"), directory)
     if dry_run:
@@ -93,6 +106,8 @@ def _run_at(store: Store) -> Listing | None:
 def _announce(listing: Listing) -> Redirect:
     if listing.checkpoints or listing.unreadable:
         _say_resuming(listing, _newest_whole(listing))
+        if (ending := Timeline.read(listing).ending) and ending.reason == "finished":
+            say("It has finished, and trains further only if its limit is raised.")
     else:
         say("Starting ", (words.place(listing.store), "bold"), " again: it has no checkpoint yet.")
     return Redirect(run=listing.store.url)
@@ -100,15 +115,14 @@ def _announce(listing: Listing) -> Redirect:
 
 def _newest_whole(listing: Listing) -> Checkpoint:
     """By the sizes of its files. The trainer checks their contents as it reads them."""
-    last = listing.select("last")
-    problems = listing.unreadable_after(last.order)
-    for checkpoint in reversed(listing.current):
-        if checkpoint is last or (checkpoint.order < last.order and not checkpoint.diverged):
-            if not (damage := checkpoint.damage(read=False)):
-                for problem in problems:
-                    complain(f"{problem}. Passing over that checkpoint.")
-                return checkpoint
+    problems = listing.unreadable_after(listing.select("last").order)
+    for checkpoint in sorted(listing.current[::-1], key=lambda item: item.manifest.reason == WITHIN_A_STEP):
+        if damage := [f"{checkpoint.store} has diverged"] if checkpoint.diverged else checkpoint.damage(read=False):
             problems.append(damage[0])
+            continue
+        for problem in problems:
+            complain(f"{problem}. Passing over that checkpoint.")
+        return checkpoint
     raise DamagedError(f"{listing.store} has no whole checkpoint to resume from: {problems[0]}.")
 
 
@@ -144,7 +158,7 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
         say("Resuming from ", name, f", a {source.kind}, at {words.position(source.standing)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
-    use_foreign(store, announce, storage, allow_pickle)
+    use(store, announce, storage, allow_pickle)
     return Redirect(resume=store.url)
 
 
@@ -175,8 +189,8 @@ def _ask() -> None:
 
 def _become(command: Sequence[str], directory: str, redirect: Redirect) -> NoReturn:
     """Replace this process, so that signals and the exit code are the trainer's own."""
-    environment = {**os.environ, "PWD": directory, REDIRECT: msgspec.json.encode(redirect).decode()}
     try:
+        environment = {**os.environ, "PWD": directory, REDIRECT: msgspec.json.encode(redirect).decode()}
         os.chdir(directory)
         if sys.platform == "win32":  # exec there returns to the shell at once
             signal.signal(signal.SIGINT, lambda *_: None)

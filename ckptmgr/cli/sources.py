@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from ckptmgr.cli.arguments import parse_storage, refuse_directory_of_runs
+from ckptmgr.cli.arguments import parse_storage
 from ckptmgr.errors import NotFoundError
 from ckptmgr.storage import Store, reporting
 
@@ -33,9 +33,3 @@ def use(
     from ckptmgr.interop.resolve import use_source
 
     return use_source(store.url, action, which, storage_options=parse_storage(storage), allow_pickle=allow_pickle)
-
-
-def use_foreign(store: Store, action: Callable[["Source"], Result], storage: str | None, allow_pickle: bool) -> Result:
-    """For a location that was expected to be a run, and is not one of ours."""
-    refuse_directory_of_runs(store)
-    return use(store, action, storage, allow_pickle)

@@ -1,10 +1,10 @@
 """All that reaches the terminal passes through here, where text from a file becomes plain text without secrets."""
 
+import json
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import msgspec
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -64,9 +64,8 @@ def table(
 
 def print_json(value: object) -> None:
     """Strict JSON in ASCII, which escapes every control character. NaN and the infinities become null."""
-    import json
-
-    print(json.dumps(json.loads(msgspec.json.encode(value, enc_hook=str)), indent=2).replace("\x7f", "\\u007f"))
+    loose = json.dumps(value, default=str)
+    print(json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2).replace("\x7f", "\\u007f"))
 
 
 @contextmanager

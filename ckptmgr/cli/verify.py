@@ -68,10 +68,11 @@ def _examine(store: Store, which: str | None, read: bool, storage: str | None, a
             problems = checkpoint_damage(checkpoint, read=read, progress=progress)
         return [Finding(checkpoint.store, problems, checkpoint.manifest.size)]
     if is_run(listing):
-        for name in listing.unfinished:
-            complain(f"{name} has no manifest: it is being written, or is debris that prune clears.")
         with progress_bar("Verifying", sum(item.manifest.size for item in listing.checkpoints)) as progress:
-            return verify_run(listing, read=read, progress=progress)
+            findings = verify_run(listing, read=read, progress=progress)
+        for name in sorted({*listing.unfinished} - {item.store.split()[1] for item in findings}):
+            complain(f"{name} has no manifest: it is being written, or is debris that prune clears.")
+        return findings
     refuse_directory_of_runs(store)
     if FILES in store.list() and TENSORS in store.list():
         return [Finding(store, [f"{store}/{MANIFEST} is missing"])]

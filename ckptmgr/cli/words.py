@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import time
 from collections.abc import Sequence
@@ -79,8 +80,14 @@ def sparkline(values: Sequence[float], width: int = 40) -> str:
 
 def value(setting: object, width: int = 80) -> str:
     """On one line, with quotes only where text could be taken for something else."""
-    bare = isinstance(setting, str) and setting[:1].isalpha() and setting not in ("None", "True", "False")
-    text = str(setting) if bare else repr(setting)
+    if isinstance(setting, dict):
+        text = "{" + ", ".join(f"{key}: {value(item)}" for key, item in setting.items()) + "}"
+    elif isinstance(setting, list):
+        text = "[" + ", ".join(map(value, setting)) + "]"
+    elif isinstance(setting, str) and not re.search(r"^(None|True|False|nan|inf|[-+.\de]*)$|^\s|\s$|,", setting):
+        text = setting
+    else:
+        text = repr(setting)
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 

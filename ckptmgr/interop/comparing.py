@@ -5,19 +5,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
 from ckptmgr.engine.lazy import LazyTensor, Stored, read_boxes
-from ckptmgr.engine.tensors import as_tensor
+from ckptmgr.engine.tensors import as_tensor, raw_bytes
 from ckptmgr.interop.inventory import dotted, dtype_name, settings
 from ckptmgr.interop.source import Source
 from ckptmgr.run.checkpoint import Progress
 from ckptmgr.storage import aligned_buffer
 
 BATCH_BYTES = 64 << 20
-_SLICE = 1 << 16  # elements that stay in the cache as doubles
+_SLICE = 1 << 15  # few enough elements to stay in the cache, and for torch to wake no other thread
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Movement:
 
     def add(self, a: Tensor, b: Tensor) -> None:
         """Take in one more piece of each, as flat tensors."""
-        self.changed = self.changed or (a.dtype == b.dtype and not torch.equal(_bits(a), _bits(b)))
+        self.changed = self.changed or (a.dtype == b.dtype and not np.array_equal(raw_bytes(a), raw_bytes(b)))
         for start in range(0, len(a), _SLICE):
             before, after = (_doubles(piece[start : start + _SLICE]) for piece in (a, b))
             step = after - before
@@ -136,10 +137,6 @@ def _batches(pairs: Mapping[str, tuple[Stored, Stored]]) -> Iterator[list[tuple[
             batch.append((name, box, used))
             used += -(-box.volume * width // 64) * 64
     yield batch
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8 if tensor.nbytes % 8 else torch.int64) if tensor.itemsize <= 8 else tensor
 
 
 def _doubles(tensor: Tensor) -> Tensor:

@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
-from ckptmgr.errors import CheckpointError, InUseError, OptionError
+from ckptmgr.errors import CheckpointError, InUseError
 from ckptmgr.run.checkpoint import Checkpoint, Progress
 from ckptmgr.run.history import STARTS, numbered
 from ckptmgr.run.keep import Keep
-from ckptmgr.run.listing import Listing, is_original, order_in_name
+from ckptmgr.run.listing import Listing, is_original
 from ckptmgr.run.records import MANIFEST, Order
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.run.verifying import is_gone
@@ -59,7 +59,8 @@ class Pruning:
             # In this order: whatever an idle writer has left without a manifest will never get one.
             claim = _newest_claim(run)
             idle = _is_idle(run, claim)
-        listing = Listing.read(run)
+            listing = Listing.read(run)
+            idle = idle and _newest_claim(run) == claim
         keep = keep or recorded_keep(listing)
         damage: dict[Order, list[str]] = {}
         while True:
@@ -78,12 +79,10 @@ class Pruning:
             if damage[unread[0].order] and is_gone(unread[0]):
                 return cls.plan(run, keep, set_aside=set_aside, progress=progress)
         if doomed and (intact.last is None or intact.last.diverged):
-            raise OptionError(f"Only set-aside checkpoints of {run} can be resumed from, so none is deleted.")
+            raise CheckpointError(f"{run} has no intact checkpoint but set-aside ones, so none is deleted.")
         if doomed and not idle and claim > (listing.start.generation if listing.start else 0):
             raise InUseError(f"A trainer is starting in {run}, and may need any checkpoint. Prune once it trains.")
-        over = claim + 1 if idle else claim
-        debris = [name for name in listing.unfinished if (order_in_name(name) or (over,))[0] < over]
-        in_flight = [name for name in listing.unfinished if name not in debris]
+        debris, in_flight = (listing.unfinished, []) if idle else ([], listing.unfinished)
         problems = [*listing.unreadable.values(), *(problem for found in damage.values() for problem in found)]
         return cls(listing, keep, reasons, doomed, debris, in_flight, problems, claim)
 
@@ -106,17 +105,17 @@ def _newest_claim(run: Store) -> int:
 def _is_idle(run: Store, claim: int) -> bool:
     """Whether the writer that made this claim is known to have stopped."""
     listing = Listing.read(run)
-    if (ending := Timeline.read(listing).ending) and ending.order[0] == claim:
-        return True
     if not listing.unfinished and listing.start and listing.start.generation == claim:
         return False  # nothing hangs on the answer, so the lock is left alone
     with ExitStack() as locks:
         try:
             locks.callback(run.lock())
-        except (CheckpointError, OSError):
+        except (InUseError, PermissionError):
             return False
         try:
             locks.callback(run.lock())
         except InUseError:
             return True
-    return False  # a lock that can be taken twice tells nothing
+    # A lock that can be taken twice tells nothing.
+    ending = Timeline.read(listing).ending
+    return ending is not None and ending.order[0] == claim

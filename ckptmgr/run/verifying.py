@@ -7,9 +7,10 @@ from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Progress
 from ckptmgr.run.history import STARTS, numbered
 from ckptmgr.run.index import is_sound, read_index, state_file
-from ckptmgr.run.listing import Listing, order_in_name
+from ckptmgr.run.listing import Listing, counts, order_in_name
 from ckptmgr.run.provenance import PROVENANCE, fingerprint, read_provenance
 from ckptmgr.run.records import MANIFEST, MAX_RECORD_BYTES, TENSORS, Start, unseal
+from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map
 
@@ -31,6 +32,7 @@ def verify_run(listing: Listing, *, read: bool = True, progress: Progress | None
         if not (problems and is_gone(item)):
             findings.append(Finding(item.store, problems, item.manifest.size))
     findings += [Finding(run / name, [problem]) for name, problem in listing.unreadable.items()]
+    findings += [Finding(run / name, [f"{run / name}/{MANIFEST} is missing"]) for name in _bereft(listing)]
     findings += [_verify_release(release, read) for release in releases_in(run)]
     if problems := list(_start_damage(run)):
         findings.append(Finding(run / STARTS, problems))
@@ -62,6 +64,24 @@ def releases_in(run: Store) -> list[Store]:
     with reporting(f"list {run}"):
         names = [name for name, size in run.list().items() if size is None and not order_in_name(name)]
         return [run / name for name in sorted(names) if name[0] != "." and PROVENANCE in (run / name).list()]
+
+
+def _bereft(listing: Listing) -> list[str]:
+    """Directories that have lost their manifest: they were committed, and as the newest or the best never pruned."""
+    if not listing.unfinished:
+        return []
+    committed = {event.order for event in Timeline.read(listing).saves}
+    listing = Listing.read(listing.store)  # after the history, so that a save in flight is not among them
+    start, newest = listing.start, listing.current[-1].manifest if listing.current else None
+    return [
+        name
+        for name in listing.unfinished
+        if (order := order_in_name(name))
+        and order in committed
+        and (not start or counts(order, start.generation, start.lineage))
+        and (not newest or order > newest.order or (newest.best and order == newest.best.order))
+        and (listing.store / name).list()
+    ]
 
 
 def _verify_release(release: Store, read: bool) -> Finding:
