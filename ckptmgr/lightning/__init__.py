@@ -1,0 +1,1 @@
+"""The Lightning callback. Only `private` uses names that Lightning does not publish."""

@@ -1,0 +1,289 @@
+"""`LibreCheckpoint`, the Lightning callback."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+
+from ckptmgr.config import read_config
+from ckptmgr.errors import DamagedError, NotFoundError, OptionError
+from ckptmgr.interop.resolve import use_source
+from ckptmgr.lightning import private
+from ckptmgr.lightning.fit import Fit
+from ckptmgr.lightning.naming import run_name
+from ckptmgr.lightning.restoring import convert_precision, has_averaging, load_for_inference, network_prefix
+from ckptmgr.log import log
+from ckptmgr.manager.state import TrainingState
+from ckptmgr.manager.target import Intent
+from ckptmgr.options import Options
+from ckptmgr.run import Checkpoint, Listing
+from ckptmgr.schema import checked_metadata
+from ckptmgr.storage import open_store
+from ckptmgr.training.ema import EMA, check_settings
+from ckptmgr.training.optimizers import Tracked
+
+_STRATEGIES = (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
+
+
+class _Chosen(str):
+    """A path that remembers whether it was asked for as `"best"` or `"last"`, which Lightning does not pass on."""
+
+    word = "best"
+
+
+class LibreCheckpoint(ModelCheckpoint):
+    """Takes the place of `ModelCheckpoint`. docs/lightning.md shows how, and docs/options.md lists `options`.
+
+    It is a subclass because Lightning asks no other kind of callback for `ckpt_path="last"`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        ema: float | Mapping[str, float] | None = None,
+        network: Any = None,
+        publish: bool = True,
+        **options: Any,
+    ) -> None:
+        Options.check_names(options)
+        self.options = Options(**options)
+        self._fit: Fit | None = None
+        self._internals: private.Internals | None = None
+        self._run: str | None = None
+        super().__init__(monitor=self.options.monitor)
+        self.mode = self.options.direction(self.monitor) if self.monitor else self.mode
+        self._metadata = checked_metadata(self.options.metadata)
+        self._ema, self._network, self._publish = _ema_settings(ema), network, publish
+        if not isinstance(publish, bool):
+            raise OptionError(f"publish must be True or False, not {publish!r}.")
+        if directory is not None and not (isinstance(directory, str | os.PathLike) and os.fspath(directory)):
+            raise OptionError(f"The run's directory must be a path or a URL, not {directory!r}.")
+        self._intent = Intent(directory)
+        self._name, self._has_fitted = run_name(self._intent.launch), False
+        self.dirpath = self._run = self._intent.directory(self.options)
+
+    @classmethod
+    def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> "LibreCheckpoint":
+        """From a YAML file, a dict or a DictConfig, with overrides such as `"keep_last=5"`."""
+        return cls(**{**read_config(config, overrides, callback=True), **arguments})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None, "_internals": None}
+
+    @property
+    def directory(self) -> str | None:
+        """The run's directory. If none was named, it is known once `fit` has started."""
+        return self._run
+
+    @property
+    def ema(self) -> EMA | None:
+        """The average of the fit that is running."""
+        return self._fit.core.state.ema if self._fit else None
+
+    def _select(self, which: str) -> Checkpoint | None:
+        with suppress(NotFoundError, DamagedError):
+            return (
+                Listing.read(open_store(self._run, self.options.storage_options)).select(which) if self._run else None
+            )
+        return None
+
+    @property
+    def best_model_path(self) -> str:
+        """The committed checkpoint that `publish` would release, or an empty string."""
+        if self._fit:
+            core = self._fit.core
+            return (
+                _Chosen(core.saver.best_path or "")
+                if core.saver.best or core.scores.scored
+                else _Chosen(self.last_model_path)
+            )
+        return _Chosen(best.path if (best := self._select("release")) else "")
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """A process that spawned the ranks learns of their run only through this."""
+        if path and not self._run:
+            self.dirpath = self._run = open_store(path, self.options.storage_options).split()[0].url
+
+    @property
+    def last_model_path(self) -> str:
+        last = self._fit.core.saver.last if self._fit else self._select("last")
+        return last.path if last else ""
+
+    @last_model_path.setter
+    def last_model_path(self, path: str) -> None:
+        """It follows from the run."""
+
+    @property
+    def best_model_score(self) -> torch.Tensor | None:
+        best = self._fit.core.saver.best if self._fit else (found := self._select("best")) and found.manifest.best
+        return torch.tensor(best.value) if best else None
+
+    @best_model_score.setter
+    def best_model_score(self, score: torch.Tensor | None) -> None:
+        """It follows from the run."""
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        # Lightning opens the result without our storage options, so it gets a path that exists everywhere.
+        last = _Chosen(os.curdir)
+        last.word = "last"
+        if not self._run and trainer.state.fn != "fit":
+            raise NotFoundError("There is no last checkpoint: this LibreCheckpoint names no run, and has not trained.")
+        return {last} if self._run else set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not isinstance(trainer, Trainer):
+            raise OptionError(
+                "LibreCheckpoint works with the lightning package. In place of `import pytorch_lightning as pl`, "
+                "write `import lightning.pytorch as pl`, in every file of the project."
+            )
+        self._let_go()
+        if stage == "fit" and private.is_trial(trainer):
+            return
+        if not isinstance(trainer.strategy, _STRATEGIES) or "DeepSpeed" in type(trainer.strategy).__name__:
+            raise OptionError(
+                f"LibreCheckpoint cannot save under {type(trainer.strategy).__name__}. "
+                "Use 'ddp', 'ddp_spawn' or, for a sharded model, ModelParallelStrategy with fully_shard."
+            )
+        self._internals = internals = private.Internals(trainer, self)
+        if stage != "fit":
+            internals.wrap(restore=partial(self._restore_for_inference, trainer, internals))
+            return
+        if self._ema and has_averaging(trainer):
+            raise OptionError("ema= and a WeightAveraging callback would both keep an average. Give only one of them.")
+        if sum(isinstance(callback, LibreCheckpoint) for callback in trainer.checkpoint_callbacks) > 1:
+            raise OptionError("A trainer takes one LibreCheckpoint. For a second location, give it mirror=.")
+        if self._run is None:
+            self._choose_directory(trainer)
+        optimizers: list[Tracked] = []
+
+        def track(make_optimizers: Callable[[Trainer], None], trainer: Trainer) -> None:
+            make_optimizers(trainer)
+            optimizers[:] = [Tracked(optimizer, lambda: None) for optimizer in trainer.optimizers]
+
+        def start(_lightnings_signal_handlers: object) -> None:
+            assert self._fit
+            self._fit.start(optimizers)
+
+        internals.wrap(restore=partial(self._open_run, trainer, internals), make_optimizers=track, before_running=start)
+
+    def _choose_directory(self, trainer: Trainer) -> None:
+        root = os.fspath(trainer.default_root_dir).rstrip("/")
+        self.dirpath = self._run = trainer.strategy.broadcast(
+            open_store(f"{root}/checkpoints/{self._name}", self.options.storage_options).url
+        )
+
+    def _open_run(
+        self,
+        trainer: Trainer,
+        internals: private.Internals,
+        _: object,
+        path: Any = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        start = path.word if isinstance(path, _Chosen) else None if internals.is_hpc_file(path) else path
+        if self._has_fitted and not self._intent.named and start not in ("best", "last"):
+            self._intent = Intent(None)  # like Lightning, a second fit goes on from memory, as another run
+            self._name, self._run = run_name(self._intent.launch), self._intent.directory(self.options)
+            if self._run is None:
+                self._choose_directory(trainer)
+        self.dirpath = self._run = trainer.strategy.broadcast(self._run)
+        assert self._run
+        self._has_fitted = True
+        module = trainer.lightning_module
+        convert_precision(trainer)
+        network = network_prefix(module, self._network, has_schema="schema_version" in self._metadata)
+        state = TrainingState(module, EMA(module, **self._ema) if self._ema else None, network)
+        options = replace(self.options, allow_pickle=True) if weights_only is False else self.options
+        target = self._intent.target(self._run, options, start)
+        self._fit = Fit(trainer, self, internals, state, target, options, self._metadata)
+        self._fit.restore_module()
+        if trainer.is_global_zero and not self._intent.named and not self._fit.core.claim.parent:
+            log.info(
+                "Saving to %s. To continue this run: ckptmgr resume %s", target.store, shlex.quote(str(target.store))
+            )
+
+    def _restore_for_inference(
+        self,
+        trainer: Trainer,
+        internals: private.Internals,
+        stock: Callable[..., None],
+        path: Any = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        if path is None or internals.is_hpc_file(path):
+            internals.set_path(None)
+        elif os.fspath(path).endswith(".ckpt"):
+            stock(path, weights_only)
+        else:
+            is_last = isinstance(path, _Chosen) and path.word == "last"
+            use_source(
+                self._run if is_last and self._run else path,
+                partial(load_for_inference, trainer, internals),
+                "last" if is_last else "release",
+                storage_options=self.options.storage_options,
+                allow_pickle=self.options.allow_pickle or weights_only is False,
+            )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.batch_done(outputs)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """A file from `trainer.save_checkpoint` holds the average as Lightning's own WeightAveraging would put it."""
+        if self._fit and not self._fit.dumping and (ema := self.ema):
+            weights, own = self._fit.core.state.weights, checkpoint["state_dict"]
+            checkpoint["current_model_state"] = {**own, **weights.wrapped(ema.set_aside or {})}
+            checkpoint["state_dict"] = {**own, **weights.wrapped(ema.state_dict()["ema"])}
+            checkpoint["averaging_state"] = {"n_averaged": torch.tensor(ema.updates)}
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.finish(publish=self._publish)
+        self._let_go()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
+        fit, internals, self._fit, self._internals = self._fit, self._internals, None, None
+        if internals:
+            internals.unwrap()
+        if fit and internals:
+            internals.stop_following()
+            fit.core.close(failed=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """All that it needs is in the manifests."""
+
+    def _save_nothing(self, *_: Any, **__: Any) -> None:
+        """ModelCheckpoint would save here."""
+
+    on_train_start = on_train_epoch_end = on_validation_end = on_train_end = _save_nothing
+
+
+def _ema_settings(ema: Any) -> dict[str, float] | None:
+    if ema is None or ema is False:
+        return None
+    settings = {"decay": 0.9998, **ema} if isinstance(ema, Mapping) else {"decay": 0.9998 if ema is True else ema}
+    if unknown := settings.keys() - {"decay", "tau"}:
+        raise OptionError(f"ema takes a decay, or a dict of decay and tau, and not {sorted(unknown)}.")
+    check_settings(**settings)
+    return settings

@@ -1,0 +1,249 @@
+"""One call of `fit`: Lightning's loops, told to the checkpointer as boundaries and reports."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.fabric.plugins.environments import SLURMEnvironment
+
+from ckptmgr.engine.lazy import Loader
+from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.interop.lightning_layout import from_lightning
+from ckptmgr.interop.source import Source, Tree
+from ckptmgr.lightning import private
+from ckptmgr.lightning.position import Position
+from ckptmgr.lightning.restoring import adapts_checkpoints, has_averaging, read_module
+from ckptmgr.log import log
+from ckptmgr.manager import settings
+from ckptmgr.manager.core import Checkpointer, join_ranks
+from ckptmgr.manager.state import TrainingState
+from ckptmgr.manager.target import Target
+from ckptmgr.options import Options
+from ckptmgr.training import rng
+from ckptmgr.training.optimizers import Tracked
+
+
+class Fit:
+    def __init__(
+        self,
+        trainer: Any,
+        callback: Any,
+        internals: private.Internals,
+        state: TrainingState,
+        target: Target,
+        options: Options,
+        metadata: dict[str, Any],
+    ) -> None:
+        self._trainer, self._callback, self._internals = trainer, callback, internals
+        self.core = Checkpointer(target, options, metadata, join_ranks(options), state, self._complete)
+        self.dumping = False
+        self._position: Position
+        self._resumed: tuple[Source, dict[str, Any], Tree] | None = None
+        self._averaged_step = 0
+        self._validated = self._out_of_time = False
+        self._over = False
+        """Set when the fit stops within an epoch. Lightning then counts that epoch as done, which is not saved."""
+        environment = trainer.strategy.__dict__.get("cluster_environment")
+        if isinstance(environment, SLURMEnvironment):
+            self.core.signals.requeue_on = environment.requeue_signal if environment.auto_requeue else None
+
+    def restore_module(self) -> None:
+        """Read and check everything. The optimizers and the loops take their share in `start`."""
+        trainer = self._trainer
+        stoppers = {item: item.patience for item in trainer.callbacks if isinstance(item, EarlyStopping)}
+        self._resumed = self.core.restore(self._check, self._read)
+        self._internals.set_path(parent.path if (parent := self.core.claim.parent) else None)
+        if not self._resumed:
+            return
+        self._internals.restore_callbacks(self._resumed[1])
+        for stopper, patience in stoppers.items():
+            if patience > stopper.patience and stopper.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:
+                stopper.stopping_reason, stopper.stopped_epoch = EarlyStoppingReason.NOT_STOPPED, 0
+            stopper.patience = patience
+            trainer.should_stop |= stopper.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
+        for timer in self._expired_timers():  # it ended the last job, and this one gets as long again
+            private.restart_clock(timer)
+
+    def _expired_timers(self) -> list[Timer]:
+        timers = [item for item in self._trainer.callbacks if isinstance(item, Timer)]
+        return [timer for timer in timers if (left := timer.time_remaining()) is not None and left <= 0]
+
+    def _check(self, source: Source) -> Tree:
+        tree = self.core.state.aligned(source)
+        if not adapts_checkpoints(self._trainer.lightning_module):
+            self.core.state.check(tree, source.location, whole=self.core.is_whole(source))
+        return tree
+
+    def _read(self, source: Source) -> tuple[Source, dict[str, Any], Tree]:
+        stored, loader, state = self._check(source), Loader(to_devices=True), self.core.state
+        rest = state.request_training(stored, loader, source.location)
+        return source, *read_module(self._trainer, self._internals, state, source, stored, loader, rest)
+
+    def start(self, optimizers: list[Tracked]) -> None:
+        """The model is on its device and the optimizers exist."""
+        trainer, core, state = self._trainer, self.core, self.core.state
+        state.optimizers, state.data_parallel = optimizers, trainer.strategy.model
+        state.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        hyperparameters = {
+            "hparams": trainer.lightning_module.hparams,
+            "datamodule": getattr(trainer.datamodule, "hparams", None),
+        }
+        core.settings = settings.describe(optimizers, state.ema, config=core.options.config, **hyperparameters)
+        exact = self._restore_training(*self._resumed) if self._resumed else None
+        if state.ema and not self._resumed:
+            state.ema.reset()  # only now do all ranks hold the same weights
+        self._resumed = None
+        core.step, core.epoch, self._averaged_step = trainer.global_step, trainer.current_epoch - 1, trainer.global_step
+        core.begin()
+        self._position = Position(trainer, self._internals, core, exact)
+        self._internals.wrap(
+            validate=self._validate, batch_end=self._batch_end, epoch_end=self._epoch_end, train_end=self._train_end
+        )
+
+    def _restore_training(self, source: Source, checkpoint: dict[str, Any], tree: Tree) -> Tree | None:
+        """Returns what an exact resume still needs, if the checkpoint allows one."""
+        core, where = self.core, source.location
+        is_own = "fit" in tree.get("loop", {})
+        changed = core.check_settings(source.standing, tree, where) if is_own else set()
+        tree |= Tree(optimizer=checkpoint.get("optimizer_states", []), scheduler=checkpoint.get("lr_schedulers", []))
+        if not settings.replaces_optimizer(changed):
+            core.state.match(tree, where, whole=core.is_whole(source))
+        self._internals.restore_loops(checkpoint)
+        core.state.load_training(tree, where, changed)
+        core.loss = tree.get("loss")
+        if is_own:
+            return Tree(loop=tree["loop"], rng_state=tree["rng_state"])
+        rng.restore(core.own_random_state(tree))
+        return None
+
+    def _complete(self, tree: Tree) -> Tree:
+        weights = self.core.state.weights
+        self.dumping = True
+        try:
+            own = weights.wrapped(tree["model"]) if weights.is_wrapped else dict(tree["model"])
+            dumped = from_lightning(self._internals.dump(own, tree["optimizer"]))
+        finally:
+            self.dumping = False
+        dumped["model"] = weights.plainly(dumped["model"])
+        if "ema" in dumped:
+            dumped["ema"] = weights.plainly(dumped["ema"])
+        tree["loop"]["fit"] = self._position.capture()
+        return tree | dumped
+
+    def batch_done(self, outputs: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            # Lightning hands the hooks the loss divided by the number of batches to accumulate.
+            scale = self._trainer.accumulate_grad_batches
+            self.core.loss = loss.detach() * scale if scale > 1 else loss.detach()
+        if (ema := self.core.state.ema) and self._trainer.global_step > self._averaged_step:
+            self._averaged_step = self._trainer.global_step
+            ema.update()
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        trainer, core, ema = self._trainer, self.core, self.core.state.ema
+        if trainer.sanity_checking:
+            return run()
+        with ema.applied() if ema else nullcontext():
+            outputs = run()
+        if outputs and not self._over:
+            core.step, self._validated, training = trainer.global_step, True, self._internals.training_names()
+            metrics = {
+                name: value for name, value in _scalars(trainer.callback_metrics).items() if name not in training
+            }
+            core.report(metrics, "ema" if ema or has_averaging(trainer) else "live", validation=True)
+        return outputs
+
+    def _batch_end(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:
+        trainer, core, internals = self._trainer, self.core, self._internals
+        self._validated, stepped = False, trainer.global_step > core.step
+        last = internals.on_last_batch
+        # Lightning validates once more before it stops, which a run that was given more time would not have done.
+        postponed = trainer.should_stop and not last and self._ran_out_of_time()
+        trainer.should_stop &= not postponed
+        validate_if_due(fetcher)
+        trainer.should_stop |= postponed
+        core.step, core.unsaved = trainer.global_step, True
+        if last and not (core.scores.unjudged and self._averages_at_epoch_end()):
+            return
+        if internals.stopping and not last:
+            core.flush("end")
+            self._over = True
+            if postponed and not self._validated:
+                internals.validate_before_stopping()
+        elif stepped or self._validated or not (trainer.optimizers or internals.accumulating):
+            core.step_boundary()
+        if self._validated and str(core.scores.monitor).startswith("val"):  # another may be logged as the epoch ends
+            core.require_monitor()
+        self._announce()
+
+    def _ran_out_of_time(self) -> bool:
+        self._out_of_time = bool(self._trainer.strategy.broadcast(bool(self._expired_timers())))
+        return self._out_of_time
+
+    def _averages_at_epoch_end(self) -> bool:
+        callbacks = (item for item in self._trainer.callbacks if isinstance(item, WeightAveraging))
+        return any(item.should_update(epoch_idx=self._trainer.current_epoch) for item in callbacks)
+
+    def _epoch_end(self, fire_hooks: Callable[[], None]) -> None:
+        trainer, core = self._trainer, self.core
+        fire_hooks()
+        if self._over:
+            return
+        self._position.finish_epoch()
+        core.step, core.epoch = trainer.global_step, trainer.current_epoch - 1
+        training = self._internals.training_names()
+        metrics = {name: value for name, value in _scalars(trainer.callback_metrics).items() if name in training}
+        loss = core.loss
+        core.report(metrics, "live", validation=not trainer.enable_validation)
+        core.loss = loss
+        if trainer.should_stop:
+            self._ran_out_of_time()
+        core.epoch_boundary()
+        self._announce()
+
+    def _train_end(self, fire_hooks: Callable[[], None]) -> None:
+        """Before the hooks, in which weight averaging overwrites the live weights."""
+        if not self._over:
+            self.core.flush("end")
+        self._announce()
+        fire_hooks()
+
+    def _announce(self) -> None:
+        """Loggers hear of a checkpoint on the training thread, and only after its commit."""
+        while self.core.saver.commits:
+            _, event = self.core.saver.commits.popleft()
+            costs = {"stall_seconds": event.stall, "write_seconds": event.seconds, "bytes_written": event.written}
+            for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
+                logger.log_metrics(
+                    {f"checkpoint/{key}": value for key, value in costs.items()}, self._internals.logger_step - 1
+                )
+                logger.after_save_checkpoint(weakref.proxy(self._callback))
+
+    def finish(self, *, publish: bool) -> None:
+        trainer, core = self._trainer, self.core
+        complete = 0 <= trainer.max_steps <= trainer.global_step or (
+            not self._over and 0 <= trainer.max_epochs <= trainer.current_epoch
+        )
+        interrupted = self._out_of_time and not complete
+        core.end("max_time" if interrupted else "finished" if complete else "stopped early")
+        try:
+            if publish and not interrupted and core.saver.last:
+                core.publish()
+        except StorageError:
+            raise
+        except CheckpointError as error:  # the run is safe, and the script may have more to do
+            log.error("Nothing was published: %s", error)
+        core.close()
+
+
+def _scalars(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in metrics.items()
+        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
+    }

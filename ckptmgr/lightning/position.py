@@ -1,0 +1,145 @@
+"""Where a fit is in its loops and its data, and the way back there."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.callbacks import ProgressBar
+
+from ckptmgr.engine.tree import Encoder
+from ckptmgr.errors import UnstorableError
+from ckptmgr.interop.source import Tree
+from ckptmgr.lightning.attributes import EpochAttributes
+from ckptmgr.lightning.private import Internals
+from ckptmgr.log import log
+from ckptmgr.manager.core import Checkpointer
+from ckptmgr.training import rng
+from ckptmgr.training.cursor import Cursor
+
+_SEED = "PL_GLOBAL_SEED"  # the samplers that Lightning puts in take their seed from here
+
+
+class Position:
+    def __init__(self, trainer: Any, internals: Internals, core: Checkpointer, resumed: Tree | None) -> None:
+        """`resumed` is the tree of a checkpoint that the callback saved. Any other is left to Lightning's restart."""
+        self._trainer, self._internals, self._core = trainer, internals, core
+        self._resumed = resumed
+        self._cursors: list[Cursor] = []
+        self._attributes = EpochAttributes(trainer)
+        self.within_epoch = False
+        if resumed:
+            internals.skip_sanity_check()
+            os.environ.pop(_SEED, None)
+            os.environ.update({_SEED: str(int(seed))} if (seed := self._saved["seed"]) is not None else {})
+        internals.wrap(
+            loaders_made=self._follow_loaders,
+            reset_fit=self._reset_fit,
+            train_start=self._train_start,
+            epoch_start=self._epoch_start,
+            reset_epoch=self._reset_epoch,
+            batches_start=self._batches_start,
+        )
+
+    @property
+    def _saved(self) -> dict[str, Any]:
+        saved: dict[str, Any] = self._resumed["loop"]["fit"] if self._resumed else {}
+        return saved
+
+    @property
+    def _loaders(self) -> list[Any]:
+        return [cursor.iterable for cursor in self._cursors]
+
+    def capture(self) -> dict[str, Any]:
+        saved = self._internals.reload_epochs() | {
+            "seed": os.environ.get(_SEED),
+            "logged": self._internals.logged(within_epoch=self.within_epoch),
+            "attributes": self._attributes.capture(self._loaders),
+            "streams": [None if self.within_epoch else cursor.between_passes() for cursor in self._cursors],
+        }
+        if not self.within_epoch:
+            return saved
+        fetcher, ahead = self._internals.fetcher_state()
+        # A batch that was fetched ahead comes back with a replay. Without one, it has to be stored.
+        stored = (
+            ahead if ahead and not all(cursor.replays for cursor in self._cursors) and _is_storable(ahead) else None
+        )
+        cursors = [cursor.position() for cursor in self._cursors]
+        return saved | {"data": {"fetcher": fetcher, "cursors": cursors, "is_ahead": bool(ahead), "ahead": stored}}
+
+    def finish_epoch(self) -> None:
+        self.within_epoch = False
+        for cursor in self._cursors:
+            cursor.finish()
+
+    def _follow_loaders(self, load_their_states: Callable[[], None]) -> None:
+        if not self._resumed:
+            load_their_states()
+        core, self._cursors = self._core, []
+        self._internals.stop_following()
+        self._cursors = self._internals.follow_loaders(
+            lambda loader: Cursor(loader, core.loaders, core.ranks.size), asleep=bool(self._resumed)
+        )
+
+    def _reset_fit(self, reset: Callable[[], None]) -> None:
+        if self._resumed:
+            self._internals.forget_restart(self._saved)
+        reset()
+
+    def _train_start(self, fire_hooks: Callable[[], None]) -> None:
+        fire_hooks()
+        if self._resumed:
+            self._attributes.restore(self._saved["attributes"], self._loaders)
+            if "data" in self._saved:
+                self._internals.skip_epoch_start(True)
+                return
+            for cursor, state in zip(self._cursors, self._saved["streams"], strict=False):
+                cursor.continue_from(state)
+            self._internals.wake_loaders()
+            self._arrive(self._resumed)
+
+    def _epoch_start(self, fire_hooks: Callable[[], None]) -> None:
+        with self._attributes.watching(self._loaders):
+            fire_hooks()
+        if self._resumed:
+            self._internals.skip_epoch_start(False)
+            for callback in self._trainer.callbacks:
+                if isinstance(callback, ProgressBar):
+                    callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+
+    def _reset_epoch(self, reset: Callable[[], None]) -> None:
+        if not self._resumed:
+            reset()
+
+    def _batches_start(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        start(fetcher)
+        self.within_epoch = True
+        if not self._resumed:
+            return
+        data = self._saved["data"]
+        replay = data["is_ahead"] and data["ahead"] is None
+        pairs = list(zip(self._cursors, data["cursors"], strict=True))
+        differences = [cursor.resume(position, replay=replay) for cursor, position in pairs]
+        if any(differences) and not self._core.ranks.rank:
+            log.warning("Not bit for bit: %s.", "; ".join(dict.fromkeys(filter(None, differences))))
+        ahead = [cursor.last for cursor in self._cursors] if replay else data["ahead"] or []
+        cursor, position = max(pairs, key=lambda pair: pair[1]["batches"])
+        self._internals.wake_loaders()
+        self._internals.resume_fetcher(data["fetcher"], ahead, cursor.batches - position["batches"])
+        self._arrive(self._resumed)
+
+    def _arrive(self, tree: Tree) -> None:
+        core = self._core
+        self._internals.restore_logged(self._saved["logged"])
+        core.state.load_loop(tree["loop"], modes=True)
+        core.loaders.load(tree["loop"]["loaders"])
+        core.loaders.note_existing()
+        rng.restore(core.own_random_state(tree))
+        self._resumed = None
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        Encoder().encode(value, "")
+    except UnstorableError:
+        return False
+    return True
