@@ -1,11 +1,10 @@
 """Options from YAML, a dict or OmegaConf. docs/options.md explains each."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -98,8 +97,7 @@ def _explaining(where: str) -> Iterator[None]:
         raise OptionError(f"In {where}: {error}") from None
 
 
-def _load(config: object, path: _HYDRA = ("_target_", "_convert_", "_recursive_")
-_Path = ()) -> dict[str, Any]:
+def _load(config: object, path: _Path = ()) -> dict[str, Any]:
     given: Any = config
     if isinstance(config, str | os.PathLike):
         directory, name = open_store(config).split()

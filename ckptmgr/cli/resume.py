@@ -30,7 +30,7 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import WITHIN_A_STEP, Launch
+from ckptmgr.run.records import WITHIN_A_STEP, Launch, Order
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 
@@ -116,7 +116,7 @@ def _announce(listing: Listing) -> Redirect:
 def _newest_whole(listing: Listing) -> Checkpoint:
     """By the sizes of its files. The trainer checks their contents as it reads them."""
     problems = listing.unreadable_after(listing.select("last").order)
-    for checkpoint in sorted(listing.current[::-1], key=lambda item: item.manifest.reason == WITHIN_A_STEP):
+    for checkpoint in sorted(listing.current, key=_preference, reverse=True):
         if damage := [f"{checkpoint.store} has diverged"] if checkpoint.diverged else checkpoint.damage(read=False):
             problems.append(damage[0])
             continue
@@ -124,6 +124,10 @@ def _newest_whole(listing: Listing) -> Checkpoint:
             complain(f"{problem}. Passing over that checkpoint.")
         return checkpoint
     raise DamagedError(f"{listing.store} has no whole checkpoint to resume from: {problems[0]}.")
+
+
+def _preference(checkpoint: Checkpoint) -> tuple[bool, Order]:
+    return checkpoint.manifest.reason != WITHIN_A_STEP, checkpoint.order
 
 
 def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Redirect:
