@@ -12,6 +12,7 @@ from ckptmgr.engine.tree import Encoder
 from ckptmgr.engine.weights import Weights, unwrapped
 from ckptmgr.errors import MismatchError
 from ckptmgr.interop.source import Source, Tree
+from ckptmgr.interop.states import under_live_names
 from ckptmgr.log import log
 from ckptmgr.manager import settings
 from ckptmgr.training import modules
@@ -133,6 +134,8 @@ class TrainingState:
     def aligned(self, source: Source, *, weights_only: bool = False) -> Tree:
         """The source's tree under this model's names, where one of the two holds the other as its network."""
         tree, live = Tree(model=source.scored_weights()) if weights_only else source.tree, self.weights.live()
+        if weights_only:
+            tree["model"] = under_live_names(tree["model"], live)
         if not tree["model"].keys().isdisjoint(live):
             return tree
         bare = source.in_network(tree["model"]).keys()
@@ -143,7 +146,8 @@ class TrainingState:
 
         def renamed(weights: dict[str, Any]) -> dict[str, Any]:
             outside = {name: value for name, value in live.items() if not name.startswith(prefix)}
-            return outside | {prefix + name: value for name, value in source.in_network(weights).items()}
+            inside = {prefix + name: value for name, value in source.in_network(weights).items()}
+            return outside | under_live_names(inside, live)
 
         result = tree | Tree(model=renamed(tree["model"]), parameter_names=[])
         return result | Tree(ema=renamed(tree["ema"])) if "ema" in tree else result

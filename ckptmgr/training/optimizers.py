@@ -116,7 +116,10 @@ class Tracked:
                 raise MismatchError(
                     f"{where} does not fit the optimizer: its groups hold {sizes} parameters, not {live_sizes}."
                 )
-            return dict(zip((i for group in groups for i in group["params"]), self.parameters, strict=True))
+            placed = dict(zip((i for group in groups for i in group["params"]), self.parameters, strict=True))
+            if names is None and type(self.holder).__module__.startswith("torch.optim."):
+                _require_shapes(stored["state"], placed, where)
+            return placed
         matched = {i: known[name] for i, name in enumerate(names) if name in known}
         name_of = {id(parameter): name for name, parameter in known.items()}
         found: dict[str, list[str]] = {"missing": [], "unexpected": []}
@@ -167,6 +170,17 @@ class Tracked:
         """For `request_state`: each parameter whose state this rank holds, and that state."""
         state = self.holder.state if self._is_plain else {}
         return {position: (parameter, state.get(parameter, {})) for position, parameter in self._held(matched).items()}
+
+
+def _require_shapes(state: Mapping[Any, Any], placed: Mapping[int, Tensor], where: str) -> None:
+    """Without names, only the shapes of the moments can show that the parameters come in another order."""
+    reshaped = [
+        f"{key} of parameter {position} {list(moment.shape)} -> {list(parameter.shape)}"
+        for position, parameter in placed.items()
+        for key in ("exp_avg", "momentum_buffer", "square_avg")
+        if (moment := state.get(position, {}).get(key)) is not None and moment.shape != parameter.shape
+    ]
+    refuse_misfits({"reshaped": reshaped}, where, "optimizer")
 
 
 def _any(gradient: Tensor) -> bool:
