@@ -9,6 +9,7 @@ import typer
 from ckptmgr.errors import NotFoundError, OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
+from ckptmgr.run.transfer import file_size
 from ckptmgr.storage import Store, open_store, reporting
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
@@ -72,6 +73,8 @@ def run_around(checkpoint: Checkpoint) -> Listing | None:
 
 
 def refuse_directory_of_runs(store: Store) -> None:
+    if file_size(store) is not None:
+        return
     with reporting(f"list {store}"):
         inside = sorted(name for name, size in store.list().items() if size is None)[:100]
         if runs := [name for name in inside if (store / name / STARTS).list()]:

@@ -6,13 +6,11 @@ from typing import Annotated
 import typer
 
 from ckptmgr.cli import words
-from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, is_run, parse_which, store_at
-from ckptmgr.cli.sources import require
+from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, store_at
+from ckptmgr.cli.sources import chosen
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
-from ckptmgr.errors import OptionError
-from ckptmgr.run import Listing
-from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.transfer import CopiedRun, copy_checkpoint, copy_run
+from ckptmgr.run import Checkpoint
+from ckptmgr.run.transfer import CopiedRun, copy_checkpoint, copy_run, file_size
 from ckptmgr.run.verifying import releases_in
 from ckptmgr.storage import Store, reporting
 
@@ -43,27 +41,20 @@ def copy(
       ckptmgr copy runs/exp s3://bucket/exp
       ckptmgr copy s3://bucket/exp exp-best --which best
     """
-    origin, target = require(store_at(source, storage)), store_at(destination, dest_storage or storage)
-    checkpoint = enclosing_checkpoint(origin)
-    listing = Listing.read(origin)
-    copied, plain = CopiedRun(), []
-    if which and is_run(listing):
-        checkpoint = listing.select(parse_which(which))
-    elif which:
-        raise OptionError(f"--which chooses from a run, and {origin} is not one.")
-
+    origin, target = store_at(source, storage), store_at(destination, dest_storage or storage)
+    found, copied, plain = chosen(origin, which), CopiedRun(), []
     # Each byte counts twice: once written, once read back.
-    if checkpoint:
-        with progress_bar("Copying and checking", 2 * checkpoint.manifest.size) as progress:
-            copied.checkpoints.append(copy_checkpoint(checkpoint, target, progress))
-    elif is_run(listing):
-        total = sum(item.manifest.size for item in listing.checkpoints)
+    if isinstance(found, Checkpoint):
+        with progress_bar("Copying and checking", 2 * found.manifest.size) as progress:
+            copied.checkpoints.append(copy_checkpoint(found, target, progress))
+    elif found:
+        total = sum(item.manifest.size for item in found.checkpoints)
         with progress_bar("Copying and checking", 2 * total) as progress:
             copied = copy_run(origin, target, progress)
         plain = [(release, target / release.split()[1]) for release in releases_in(origin)]
     else:
         with reporting(f"list {target}"):
-            into = not origin.list() and (
+            into = file_size(origin) is not None and (
                 destination.endswith(("/", os.sep)) or target.list() or os.path.isdir(target.url)
             )
         target = target / origin.split()[1] if into else target
@@ -77,7 +68,7 @@ def copy(
         counts = {"checkpoints": len(copied.checkpoints), "files": len(sizes), "size": size}
         print_json({"path": str(target), **counts, "problems": copied.damage})
     else:
-        what = [words.counted(len(copied.checkpoints), "checkpoint")] if checkpoint or is_run(listing) else []
+        what = [words.counted(len(copied.checkpoints), "checkpoint")] if found else []
         what += [words.counted(len(plain), "release") if what else words.counted(len(sizes), "file")] if plain else []
         say(
             f"Copied {' and '.join(what)} ({words.size(size)}) to ",

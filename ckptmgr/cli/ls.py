@@ -11,16 +11,14 @@ from ckptmgr.cli.arguments import (
     Json,
     RunArgument,
     Storage,
-    is_run,
     refuse_directory_of_runs,
     run_around,
     store_at,
 )
-from ckptmgr.cli.sources import use
+from ckptmgr.cli.sources import own, use
 from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
-from ckptmgr.run.listing import enclosing_checkpoint
 from ckptmgr.run.pruning import keep_reasons, recorded_keep
 from ckptmgr.run.records import Standing
 from ckptmgr.run.timeline import Timeline
@@ -55,12 +53,12 @@ def ls(
       ckptmgr ls s3://bucket/exp --json
     """
     store = store_at(run, storage)
-    listing = None
-    if alone := enclosing_checkpoint(store):
-        around = run_around(alone)
-        entries = [entry for entry in (_entries(around) if around else ()) if entry["path"] == str(alone.store)]
-        entries = entries or [entry_of(alone, ["damaged"] if alone.damage(read=False) else [])]
-    elif is_run(found := Listing.read(store)):
+    listing, found = None, own(store)
+    if isinstance(found, Checkpoint):
+        around = run_around(found)
+        entries = [entry for entry in (_entries(around) if around else ()) if entry["path"] == str(found.store)]
+        entries = entries or [entry_of(found, ["damaged"] if found.damage(read=False) else [])]
+    elif found:
         listing, entries = found, _entries(found)
         for problem in listing.unreadable.values():
             complain(f"{problem}.")
@@ -144,7 +142,7 @@ def _print_run(timeline: Timeline, entries: list[Entry], asked: str | None) -> N
     summary = [words.counted(len(entries), "checkpoint"), words.size(sum(entry["size"] for entry in entries))]
     if listing.unfinished:
         summary.append(words.counted(len(listing.unfinished), "unfinished save"))
-    fate = "Running, or killed"
+    fate = " Running, or killed." if listing.start else ""
     if ending := timeline.ending:
-        fate = f"{_ENDINGS.get(ending.reason, f'Ended ({ending.reason})')} at step {ending.step:,}"
-    say(f"{', '.join(summary)}. {fate}.")
+        fate = f" {_ENDINGS.get(ending.reason, f'Ended ({ending.reason})')} at step {ending.step:,}."
+    say(f"{', '.join(summary)}.{fate}")

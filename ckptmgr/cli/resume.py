@@ -16,13 +16,12 @@ from ckptmgr.cli.arguments import (
     AllowPickle,
     RunArgument,
     Storage,
-    is_run,
     parse_step,
     refuse_directory_of_runs,
     run_around,
     store_at,
 )
-from ckptmgr.cli.sources import require, use
+from ckptmgr.cli.sources import own, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError
 from ckptmgr.redact import SECRET, redact_text
@@ -61,7 +60,7 @@ def resume(
       ckptmgr resume runs/exp --from best
       ckptmgr resume old_run/ -- python train.py --epochs 300
     """
-    store = require(store_at(run, storage))
+    store = store_at(run, storage)
     listing, launch = _run_at(store), None
     if listing:
         with reporting(f"read {listing.store}"):
@@ -93,9 +92,8 @@ def resume(
 
 def _run_at(store: Store) -> Listing | None:
     """The run, which its last checkpoint may stand for."""
-    checkpoint = enclosing_checkpoint(store)
-    if checkpoint is None:
-        return whole if is_run(whole := Listing.read(store)) else None
+    if not isinstance(checkpoint := own(store), Checkpoint):
+        return checkpoint
     listing = run_around(checkpoint)
     if listing and checkpoint != listing.last:
         again = ["ckptmgr", "resume", words.place(listing.store), "--from", checkpoint.store.split()[1]]
@@ -144,8 +142,8 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
     if damage := checkpoint.damage(read=False):
         raise DamagedError(f"{damage[0]}. Choose another checkpoint.")
     _say_resuming(listing, checkpoint)
-    own = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
-    if later := [item for item in listing.current if not own or item.order > checkpoint.order]:
+    same_run = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
+    if later := [item for item in listing.current if not same_run or item.order > checkpoint.order]:
         say(f"This sets aside {words.counted(len(later), 'later checkpoint')} and deletes none.")
     return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
 

@@ -68,7 +68,7 @@ def _report(source: "Source", with_tensors: bool) -> Report:
     report = {
         "path": source.location,
         "kind": source.kind,
-        "resumable": source.resumable,
+        "resumable": source.resumable and not (source.checkpoint and source.checkpoint.diverged),
         **{key: getattr(standing, key) for key in ("step", "epoch", "metrics", "monitor", "mode", "weights")},
         "best": standing.best and {key: getattr(standing.best, key) for key in ("value", "step", "epoch")},
         **(_origin(source.checkpoint) if source.checkpoint else {}),

@@ -1,10 +1,14 @@
-"""Opening sources for the commands, which is where torch comes in."""
+"""Telling our own runs and checkpoints from other sources, and opening any, which is where torch comes in."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from ckptmgr.cli.arguments import parse_storage
-from ckptmgr.errors import NotFoundError
+from ckptmgr.cli.arguments import is_run, parse_storage, parse_which
+from ckptmgr.errors import NotFoundError, OptionError
+from ckptmgr.run import Checkpoint, Listing
+from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.run.records import MANIFEST
+from ckptmgr.run.transfer import file_size
 from ckptmgr.storage import Store, reporting
 
 if TYPE_CHECKING:
@@ -15,11 +19,24 @@ Result = TypeVar("Result")
 
 def require(store: Store) -> Store:
     """Answers a mistyped path at once, before torch is imported."""
-    parent, name = store.split()
     with reporting(f"list {store}"):
-        if not store.list() and parent.list().get(name) is None:
+        if file_size(store) is None and not store.list():
             raise NotFoundError(f"There is nothing at {store}.")
     return store
+
+
+def own(store: Store) -> Checkpoint | Listing | None:
+    """The checkpoint or the run that is there. None for anything else that is."""
+    if file_size(require(store)) is not None and store.split()[1] != MANIFEST:
+        return None
+    return enclosing_checkpoint(store) or (listing if is_run(listing := Listing.read(store)) else None)
+
+
+def chosen(store: Store, which: str | None) -> Checkpoint | Listing | None:
+    found = own(store)
+    if which and not isinstance(found, Listing):
+        raise OptionError(f"--which chooses from a run, and {store} is not one.")
+    return found.select(parse_which(which)) if which and isinstance(found, Listing) else found
 
 
 def use(

@@ -11,18 +11,16 @@ from ckptmgr.cli.arguments import (
     OnlyWhich,
     SourceArgument,
     Storage,
-    is_run,
     parse_storage,
-    parse_which,
     refuse_directory_of_runs,
     store_at,
 )
-from ckptmgr.cli.sources import require
+from ckptmgr.cli.sources import chosen
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
-from ckptmgr.errors import DamagedError, OptionError
-from ckptmgr.run import Listing
-from ckptmgr.run.listing import enclosing_checkpoint
+from ckptmgr.errors import DamagedError
+from ckptmgr.run import Checkpoint
 from ckptmgr.run.records import FILES, MANIFEST, TENSORS
+from ckptmgr.run.transfer import file_size
 from ckptmgr.run.verifying import Finding, checkpoint_damage, verify_run
 from ckptmgr.storage import Store
 
@@ -45,7 +43,7 @@ def verify(
       ckptmgr verify runs/exp
       ckptmgr verify release/model.pt
     """
-    store = require(store_at(source, storage))
+    store = store_at(source, storage)
     try:
         findings = _examine(store, which, not quick, storage, allow_pickle)
     except DamagedError as error:
@@ -60,21 +58,19 @@ def verify(
 
 
 def _examine(store: Store, which: str | None, read: bool, storage: str | None, allow_pickle: bool) -> list[Finding]:
-    checkpoint, listing = enclosing_checkpoint(store), Listing.read(store)
-    if which and not is_run(listing):
-        raise OptionError(f"--which chooses from a run, and {store} is not one.")
-    if checkpoint := listing.select(parse_which(which)) if which else checkpoint:
-        with progress_bar("Verifying", checkpoint.manifest.size) as progress:
-            problems = checkpoint_damage(checkpoint, read=read, progress=progress)
-        return [Finding(checkpoint.store, problems, checkpoint.manifest.size)]
-    if is_run(listing):
-        with progress_bar("Verifying", sum(item.manifest.size for item in listing.checkpoints)) as progress:
-            findings = verify_run(listing, read=read, progress=progress)
-        for name in sorted({*listing.unfinished} - {item.store.split()[1] for item in findings}):
+    found = chosen(store, which)
+    if isinstance(found, Checkpoint):
+        with progress_bar("Verifying", found.manifest.size) as progress:
+            problems = checkpoint_damage(found, read=read, progress=progress)
+        return [Finding(found.store, problems, found.manifest.size)]
+    if found:
+        with progress_bar("Verifying", sum(item.manifest.size for item in found.checkpoints)) as progress:
+            findings = verify_run(found, read=read, progress=progress)
+        for name in sorted({*found.unfinished} - {item.store.split()[1] for item in findings}):
             complain(f"{name} has no manifest: it is being written, or is debris that prune clears.")
         return findings
     refuse_directory_of_runs(store)
-    if FILES in store.list() and TENSORS in store.list():
+    if file_size(store) is None and {FILES, TENSORS} <= store.list().keys():
         return [Finding(store, [f"{store}/{MANIFEST} is missing"])]
     from ckptmgr.interop.verifying import verify_source
 

@@ -12,7 +12,7 @@ from ckptmgr.release.output import read_back, write_file
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.run.provenance import Fingerprint, fingerprint
 from ckptmgr.run.records import CHUNK
-from ckptmgr.run.transfer import require_apart
+from ckptmgr.run.transfer import file_size, require_apart
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import TEMPORARY
 from ckptmgr.storage.store import Write
@@ -33,7 +33,7 @@ def plan_copy(source: Store, target: Store) -> list[FileCopy]:
     """The files of a directory, or one file. The one that a loader opens first comes last."""
     require_apart(source, target)
     with reporting(f"list {source}"):
-        size = _size(source)
+        size = file_size(source)
         files = list(_walk(source, target, 0)) if size is None else [FileCopy(source, target, size)]
     if not files:
         raise NotFoundError(f"There is nothing at {source}.")
@@ -59,11 +59,6 @@ def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> Non
     for file in missing:
         with reporting(f"copy {file.source} to {file.target}"):
             _copy(file, scratch, advance)
-
-
-def _size(store: Store) -> int | None:
-    parent, name = store.split()
-    return None if store.list() else parent.list().get(name)
 
 
 def _walk(source: Store, target: Store, depth: int) -> Iterator[FileCopy]:

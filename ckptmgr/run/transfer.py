@@ -76,6 +76,13 @@ def copy_run(run: Store, target: Store, progress: Progress | None = None) -> Cop
     return copied
 
 
+def file_size(place: Store) -> int | None:
+    """None for a directory, or for nothing."""
+    directory, name = place.split()
+    with reporting(f"read {place}"):
+        return directory.size(name) if name else None
+
+
 def require_apart(source: Store, target: Store) -> None:
     origin, place = (os.path.realpath(it.url) if isinstance(it, LocalStore) else it.url for it in (source, target))
     if f"{place}/".replace(os.sep, "/").startswith(f"{origin}/".replace(os.sep, "/")):

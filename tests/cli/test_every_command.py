@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,18 @@ def test_text_from_a_checkpoint_stays_text(cli):
     assert cli("show", "run", "--json").json["config"] == {nasty: nasty}
     assert cli("ls", "run", "--json").out.isascii()
     cli("plot", "run")
+
+
+def test_a_file_on_a_web_server(cli):
+    torch.save({"weight": torch.ones(3)}, "model.pt")
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/model.pt"
+        for command in ("ls", "show", "verify"):
+            assert "model.pt" in cli(command, url).out
+        cli("copy", url, "here/")
+        server.shutdown()
+    assert Path("here/model.pt").read_bytes() == Path("model.pt").read_bytes()
 
 
 def test_output_in_a_narrow_encoding():
