@@ -7,7 +7,7 @@ from typing import Any
 from ckptmgr.errors import OptionError
 from ckptmgr.storage import s3_parts
 from ckptmgr.storage.remote import RemoteStore
-from ckptmgr.storage.s3_client import RefusedError, call, download, s3_driver, upload
+from ckptmgr.storage.s3_client import RefusedError, call, download, require_genuine, s3_driver, upload
 from ckptmgr.storage.store import Bytes, Store, Write
 
 
@@ -37,14 +37,25 @@ class S3Store(RemoteStore):
         further: dict[str, str] = {}
         while True:
             page = call(self.driver, "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **further)
-            if "IsTruncated" not in page:  # as from a gateway's own web page, which must not pass for an empty run
-                raise OSError("The server's reply is not a listing")
+            require_genuine(page, "Name", "IsTruncated")
             found |= {item["Key"][len(prefix) :]: item["Size"] for item in page.get("Contents", ())}
             found |= {item["Prefix"][len(prefix) : -1]: None for item in page.get("CommonPrefixes", ())}
-            if not page["IsTruncated"]:
+            if not page.get("IsTruncated"):
                 found.pop("", None)  # the marker that a web console makes for a folder
                 return found
             further = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def size(self, name: str) -> int | None:
+        if not self.path:
+            return None
+        try:
+            return int(call(self.driver, "head_object", **self._object(name))["ContentLength"])
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise
+        except FileNotFoundError:
+            return None
 
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         if stop is not None and stop <= start:

@@ -42,6 +42,7 @@ _PASSING = {
     "ConditionalRequestConflict",
 }
 _BAD_KEYS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "TokenRefreshRequired"}
+_jitter = random.SystemRandom()  # the shared generator belongs to training
 _drivers: dict[str, Driver] = {}
 
 
@@ -51,6 +52,7 @@ class RefusedError(OSError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(f"{message.rstrip('.')} ({code}, HTTP {status})")
         self.status, self.code = status, code
+        self.is_passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OSError, self.args
@@ -100,8 +102,9 @@ def call(driver: Driver, method: str, **parameters: Any) -> dict[str, Any]:
 def download(driver: Driver, scratch: memoryview | None, **parameters: Any) -> memoryview:
     async def attempt(fs: Any) -> memoryview:
         reply = await fs._call_s3("get_object", **parameters)
-        body, size, done = reply["Body"], reply["ContentLength"], 0
+        body, done = reply["Body"], 0
         try:
+            size = require_genuine(reply, "ETag", "ContentRange", "LastModified")["ContentLength"]
             target = scratch if scratch is not None and size <= len(scratch) else memoryview(bytearray(size))
             while piece := await body.read(_PIECE):
                 target[done : done + len(piece)] = piece
@@ -127,8 +130,7 @@ def upload(driver: Driver, method: str, data: Bytes, **parameters: Any) -> dict[
                 sending.cancel()
                 raise TimeoutError
             await asyncio.wait([sending], timeout=left)
-        reply: dict[str, Any] = sending.result()
-        return reply
+        return require_genuine(sending.result(), "ETag")
 
     return _request(driver, attempt)
 
@@ -139,8 +141,14 @@ def checksum_algorithm(driver: Driver) -> dict[str, str]:
     return {"ChecksumAlgorithm": "CRC32"} if config.request_checksum_calculation == "when_supported" else {}
 
 
+def require_genuine(reply: dict[str, Any], *fields: str) -> dict[str, Any]:
+    """A gateway's own web page must not pass for an empty run, a damaged file or a finished upload."""
+    if reply.keys().isdisjoint(fields):
+        raise ConnectionError("The reply did not come from an S3 server")
+    return reply
+
+
 def _request(driver: Driver, attempt: Callable[[Any], Awaitable[Result]]) -> Result:
-    """Raises `FileNotFoundError` only on the server's word: s3fs also does for a missing bucket or token file."""
     pauses, stalls = iter(PAUSES), 0
     while True:
         fs = driver.fs
@@ -148,27 +156,30 @@ def _request(driver: Driver, attempt: Callable[[Any], Awaitable[Result]]) -> Res
             result: Result = fsspec.asyn.sync(fs.loop, attempt, fs)
             return result
         except Exception as error:
-            cause = error.__cause__ if isinstance(error.__cause__, botocore.exceptions.ClientError) else None
-            if cause:
-                status, details = cause.response["ResponseMetadata"]["HTTPStatusCode"], cause.response["Error"]
-                failure: OSError = RefusedError(status, code := details.get("Code", ""), details.get("Message") or "")
-                passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING
-                if code == "NoSuchKey":
-                    raise FileNotFoundError(details.get("Key", "")) from None
-                if code in _BAD_KEYS:  # they may have been renewed on disk by the time of the next call
+            failure = _translate(error)
+            stalls += isinstance(failure, TimeoutError)
+            passing = isinstance(failure, ConnectionError | TimeoutError)
+            if isinstance(failure, RefusedError):
+                passing = failure.is_passing
+                if failure.code in _BAD_KEYS:  # they may have been renewed on disk by the time of the next call
                     driver.reset()
-            elif isinstance(error, _STALLED):
-                stalls += 1
-                failure, passing = TimeoutError("The server stopped answering"), stalls < _STALLS
-            else:
-                passing = isinstance(error, (*_BROKEN, *s3fs.core.S3_RETRYABLE_ERRORS))
-                failure = (ConnectionError if passing else OSError)(str(error) or type(error).__name__)
-            if not passing or (pause := next(pauses, None)) is None:
+            if not passing or stalls == _STALLS or (pause := next(pauses, None)) is None:
                 raise failure from error
         time.sleep(pause * _jitter.uniform(0.5, 1))
 
 
-_jitter = random.SystemRandom()  # the shared generator belongs to training
+def _translate(error: Exception) -> OSError:
+    """`FileNotFoundError` only on the server's word: s3fs also raises it for a missing bucket or token file."""
+    if isinstance(error.__cause__, botocore.exceptions.ClientError):
+        reply = error.__cause__.response
+        code, message = reply["Error"].get("Code") or "", reply["Error"].get("Message") or ""
+        if code == "NoSuchKey":
+            return FileNotFoundError(message)
+        return RefusedError(reply["ResponseMetadata"]["HTTPStatusCode"], code, message)
+    if isinstance(error, _STALLED):
+        return TimeoutError("The server stopped answering")
+    broken = isinstance(error, (*_BROKEN, *s3fs.core.S3_RETRYABLE_ERRORS))
+    return (ConnectionError if broken else OSError)(str(error) or type(error).__name__)
 
 
 class _Stream:

@@ -34,6 +34,12 @@ def shared_proxy(s3_server):
 
 
 @pytest.fixture
+def one_try(proxy, monkeypatch):
+    """For faults that last. s3fs sleeps after each failed request."""
+    monkeypatch.setattr(s3_client, "PAUSES", [])
+
+
+@pytest.fixture
 def proxy(shared_proxy, s3_url, monkeypatch):
     """Every s3:// request goes through this, and is retried without the usual waits."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", shared_proxy.endpoint)

@@ -33,6 +33,7 @@ def test_listing_gives_sizes_and_subdirectories_but_not_neighbours(store):
     assert store.list() == {"a": 3, "empty": 0, "sub": None, "sub2": None}
     assert (store / "sub").list() == {"in-sub": 1}
     assert (store / "a").list() == {}
+    assert [store.size(name) for name in ("a", "empty", "sub", "absent")] == [3, 0, None, None]
 
 
 def test_a_missing_file_is_not_found(store):

@@ -1,9 +1,9 @@
 """The mirror alone, fed by a writer of small checkpoints."""
 
 import os
-import time
 
 import pytest
+from support.store_runs import steps, until
 
 from ckptmgr import Run
 from ckptmgr.errors import DamagedError, InUseError, StorageError
@@ -61,15 +61,6 @@ class Job:
         if drain:
             self.mirror.drain(30)
         return checkpoint
-
-
-def steps(location):
-    return [item.step for item in Run(location).checkpoints if not item.set_aside]
-
-
-def until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -177,6 +168,7 @@ def test_a_slow_mirror_skips_ahead_but_keeps_the_best_and_the_last_sound_one(loc
     assert [int(target.split("-")[1]) for target in committed] == [1, 3, 8, 9]
 
 
+@pytest.mark.usefixtures("one_try")
 def test_an_outage_is_logged_and_outlived_and_leaves_no_debris(local, proxy, s3_url, caplog):
     with Job(local, s3_url) as job:
         proxy.fail("503", "PUT", "manifest.json")

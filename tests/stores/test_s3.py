@@ -61,6 +61,7 @@ def test_retries_leave_the_random_stream_alone(proxy, s3_url):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.usefixtures("one_try")
 def test_an_upload_that_is_cut_off_leaves_no_file(proxy, s3_url, s3_server, size):
     proxy.fail("reset", "PUT")
     with pytest.raises(ConnectionError):
@@ -93,12 +94,23 @@ def test_an_exclusive_put_works_without_conditional_writes(proxy, s3_url):
 
 
 @pytest.mark.parametrize("fault", ["503", "403", "reset", "deaf", "web page"])
+@pytest.mark.usefixtures("one_try")
 def test_a_failing_server_is_not_an_empty_run(proxy, s3_url, fault):
     proxy.fail(fault)
     with pytest.raises(StorageError, match=f"Cannot list {s3_url}"):
         _ = Run(s3_url, IMPATIENT).last
 
 
+@pytest.mark.usefixtures("one_try")
+def test_a_web_page_is_neither_a_file_nor_a_receipt(proxy, s3_url):
+    proxy.fail("web page")
+    with pytest.raises(ConnectionError, match="did not come from an S3 server"):
+        open_store(s3_url).write("file", b"x")
+    with pytest.raises(ConnectionError, match="did not come from an S3 server"):
+        open_store(s3_url).read("file", 0, 100)
+
+
+@pytest.mark.usefixtures("one_try")
 def test_a_closed_port_is_not_an_empty_run(proxy, s3_url):
     with pytest.raises(StorageError, match="Could not connect"):
         _ = Run(s3_url, {"endpoint_url": f"http://127.0.0.1:{free_port()}"}).last
@@ -214,6 +226,7 @@ def test_a_host_name_is_still_found_after_the_main_thread_has_ended(s3_url, s3_s
     assert s3_server.keys(s3_url) == ["late"]
 
 
+@pytest.mark.usefixtures("one_try")
 def test_credentials_reach_no_message(proxy, s3_url):
     password = "open" + "/sesame"
     with pytest.raises(OptionError, match="storage_options") as in_url:
