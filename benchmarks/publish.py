@@ -1,6 +1,6 @@
 """Publishing against torch.load, strip and torch.save on the same training state, and the memory that each takes.
 
-    python benchmarks/publish.py [--states large small] [--scale 1] [--rounds 5] [--warm] [--directory DIR]
+    python benchmarks/publish.py [--workloads NAME...] [--scale 1] [--rounds 5] [--warm] [--directory DIR]
 
 The ways take turns, each time in a new process. Imports are not timed. The source is dropped from the page cache
 beforehand, unless --warm is given. Linux only.
@@ -18,31 +18,18 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from workloads import WORKLOADS
 
-from ckptmgr import publish
-from ckptmgr.interop.importing import import_source
-from ckptmgr.interop.source import Source
-from ckptmgr.run import Listing
-from ckptmgr.run.records import Standing
-from ckptmgr.run.writer import RunWriter
-from ckptmgr.storage import open_store
-
-STATES = {"large": (145, 611), "small": (1000, 48)}
-"""The tensors in each of four groups (weights, their average, two Adam moments), and the side of each."""
+from ckptmgr import CheckpointManager, publish
 
 
-def make_state(root, count, side):
-    model, ema, first, second = (
-        {f"layers.{i}.weight": torch.randn(side, side) for i in range(count)} for _ in range(4)
-    )
-    moments = {i: {"exp_avg": first[name], "exp_avg_sq": second[name]} for i, name in enumerate(model)}
-    optimizer = {"state": moments, "param_groups": [{"lr": 1e-3, "params": list(moments)}]}
-    torch.save({"model": ema, "train_model": model, "optimizer": optimizer}, root / "state.pt")
-    writer = RunWriter(open_store(root / "run"))
-    writer.begin(writer.next_start(Listing.read(writer.store), None))
-    tree = {"model": model, "ema": ema, "optimizer": [optimizer]}
-    import_source(Source("the state", "state", tree, Standing(step=1, weights="ema")), writer)
-    os.sync()
+def make_state(root, name, scale):
+    workload = WORKLOADS[name](scale)
+    workload.optimizer.zero_grad()
+    torch.save(workload.state_dict(), root / "state.pt")
+    with CheckpointManager(root / "run", **workload.parts) as manager:
+        manager.save(step=1)
+    return workload.describe()
 
 
 def by_hand(root, *, sync=False, half=False):
@@ -98,18 +85,15 @@ def compare(root, rounds, warm):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of tensors")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of layers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--warm", action="store_true")
     parser.add_argument("--directory", help="on the disk to measure; by default the system's temporary one")
     options = parser.parse_args()
-    for state in options.states:
-        count, side = STATES[state]
-        count = round(count * options.scale)
+    for name in options.workloads:
         with tempfile.TemporaryDirectory(dir=options.directory) as root:
-            in_new_process(make_state, Path(root), count, side)
-            print(f"\n{state}: {16 * count * side**2 / 1e6:.0f} MB in {4 * count} tensors, a quarter of it released")
+            print(f"\n{name}: {in_new_process(make_state, Path(root), name, options.scale)}")
             compare(Path(root), options.rounds, options.warm)
 
 

@@ -11,7 +11,7 @@ import transformers as hf
 from support.releases import contents, make_run, released
 from torch import nn
 
-from ckptmgr import publish
+from ckptmgr import EMA, CheckpointManager, publish
 from ckptmgr.release.huggingface import describe
 
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5]])
@@ -116,3 +116,19 @@ def test_any_other_model_has_no_files_and_imports_no_transformers():
     code = "import sys, torch; from ckptmgr.release.huggingface import describe as d"
     code += "; assert d(torch.nn.Linear(1, 1)) == {} and 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_manager_releases_the_average_of_a_compiled_model_with_its_ties():
+    model = gpt2()
+    optimizer, ema = torch.optim.SGD(model.parameters(), lr=0.5), EMA(model, decay=0.5, tau=0)
+    with CheckpointManager("run", model=torch.compile(model), optimizer=optimizer, ema=ema) as manager:
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        ema.update()
+        manager.save()
+        place = manager.publish(max_shard_size="8kB")
+    found = logits(load_strictly(model, place))
+    assert "lm_head.weight" not in released(place)
+    assert not torch.equal(found, logits(model))
+    with ema.applied():
+        assert torch.equal(found, logits(model))
