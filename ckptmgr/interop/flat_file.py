@@ -28,6 +28,8 @@ _OTHER_NAMES = {
     "scaler": ("scaler_state_dict", "amp_scaler"),
     "global_step": ("step",),
 }
+_SINCE_1_2 = ("schema_version", "best_metric_key", LUGGAGE)
+_READ_FOR_TRAINING = (TRAINING_KEYS | ALIASES) - {"ema", "distiller", "best_loss", "rng_state"}
 _NOT_DERIVABLE = ("model_family", "size", "task", "nc", "imgsz")
 
 
@@ -41,51 +43,55 @@ def with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return result
 
 
-class FlatSource(Source):
+class FlatFile:
+    """Reads one such dict into `source`."""
+
     def __init__(
         self, values: dict[Any, Any], location: str, name: str, beside: Beside, monitor: str | None, *, ours: bool
     ) -> None:
         """With `ours` it is a release, whose other keys are all metadata, and whose names are already plain."""
-        super().__init__(location, "checkpoint", Tree())
-        self.stated, self._name, self._beside = values, name, beside
+        self.source = source = Source(location, "release", Tree())
+        self._values, self._name, self._beside = values, name, beside
         self._is_libreyolo = any(key in values for key in ("schema_version", "model_family", "best_mAP50_95"))
         self._is_libreyolo |= values.keys() == {"epoch", "model", "optimizer", "config", "loss"}
-        self.lags = "model_family" in values and not {"schema_version", "best_metric_key", LUGGAGE} & values.keys()
-        """Before 1.2, the best keys were written before the epoch's own score was compared."""
+        source.best_lags = "model_family" in values and values.keys().isdisjoint(_SINCE_1_2)
         self._read_weights(parallel=not ours and LUGGAGE not in values)
         self._read_training()
         if ours:
-            self.kind, self.tree["metadata"] = "release", {key: values[key] for key in values if key != "model"}
+            source.tree["metadata"] = {key: values[key] for key in values if key != "model"}
         else:
-            self.kind = f"{'LibreYOLO ' * self._is_libreyolo}{'training file' if self.resumable else 'weights file'}"
+            source.kind = "LibreYOLO " * self._is_libreyolo + ("training file" if source.resumable else "weights file")
             self._read_metadata()
         if LUGGAGE in values:
-            unpack(values[LUGGAGE], self)
-        elif self.resumable:
+            unpack(values[LUGGAGE], source)
+        elif source.resumable:
             self._read_best(monitor)
 
     def _read_weights(self, *, parallel: bool) -> None:
-        def weights(key: str) -> dict[str, Any] | None:
-            found = weights_in(self.stated.get(key))
-            return None if found is None else plain_weights(found, self.location, parallel=parallel)
+        source = self.source
 
-        values, stored, live = self.stated, weights("model") or {}, weights("train_model")
+        def weights(key: str) -> dict[str, Any] | None:
+            found = weights_in(self._values.get(key))
+            return None if found is None else plain_weights(found, source.location, parallel=parallel)
+
+        values, stored, live = self._values, weights("model") or {}, weights("train_model")
         average = weights("ema")
         if average is not None and average.keys() != stored.keys():  # some other library's record of its average
             average = None
         averaged = values.get("is_ema_weights", "ema_updates" in values and not average) is True
         self._lost_live = averaged and live is None
-        self.tree["model"] = live or stored
+        source.tree["model"] = live or stored
         if average or live or (self._lost_live and "optimizer" in values):
-            self.tree["ema"], self.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
-            self.standing = Standing(weights="ema")
+            source.tree["ema"], source.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
+            source.standing = Standing(weights="ema")
 
     def _read_training(self) -> None:
-        values, tree = self.stated, self.tree
+        source = self.source
+        values, tree = self._values, source.tree
         optimizers = _as_list(values.get("optimizer"))
         if not all(map(is_optimizer, optimizers)) or not (optimizers or (LUGGAGE in values and "epoch" in values)):
             return
-        self.resumable = True
+        source.resumable = True
         set_optimizers(tree, optimizers)
         if schedulers := [state for state in _as_list(values.get("scheduler")) if isinstance(state, dict)]:
             tree["scheduler"] = schedulers
@@ -101,73 +107,69 @@ class FlatSource(Source):
         step, epoch = whole(values.get("global_step")), whole(values.get("epoch"), -1)
         if step is None:  # LibreYOLO counts no steps, but it updates its average at each
             step = tree.get("ema_updates") or steps_taken(tree["optimizer"][0])
-        self.standing = replace(self.standing, step=step, epoch=-1 if epoch is None else epoch)
+        source.standing = replace(source.standing, step=step, epoch=-1 if epoch is None else epoch)
         if epoch is None:
-            self.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
+            source.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
         elif not self._is_libreyolo and "is_ema_weights" not in values:  # scripts differ, and nothing tells how
-            self.remarks.append(f"Its epoch, {epoch}, is taken for the last one finished, counted from 0.")
+            source.remarks.append(f"Its epoch, {epoch}, is taken for the last one finished, counted from 0.")
         if self._lost_live:
-            self.remarks.append("Its live weights were not saved, so training would go on from the average.")
+            source.remarks.append("Its live weights were not saved, so training would go on from the average.")
 
     def _read_metadata(self) -> None:
-        values = self.stated
-        used = {*self.tree, "model", "train_model", LUGGAGE} | (
-            (TRAINING_KEYS - {"ema", "distiller", "best_loss", "rng_state"}) | ALIASES if self.resumable else set()
-        )
+        source, values = self.source, self._values
+        used = {*source.tree, "model", "train_model", LUGGAGE, *(_READ_FOR_TRAINING if source.resumable else ())}
         if self._is_libreyolo:
-            self.tree["metadata"] = read_metadata(values)
+            source.tree["metadata"] = read_metadata(values)
             used |= RELEASE_KEYS
-            if errors := self.schema_errors():
-                self.remarks.insert(0, f"It does not satisfy schema v1.0 ({listed(errors, 5)}). {self._remedy()}")
+            size = {"imgsz": source.tree["metadata"].get("imgsz")} if "imgsz" in values else {}  # the pair wins
+            source.schema_errors = validate_checkpoint_metadata({**values, **size})
+            if errors := source.schema_errors:
+                source.remarks.insert(0, f"It does not satisfy schema v1.0 ({listed(errors, 5)}). {self._remedy()}")
         if carried := {key: value for key, value in values.items() if key not in used and isinstance(key, str)}:
-            self.tree["carried"] = sanitize(carried)
+            source.tree["carried"] = sanitize(carried)
 
     def _remedy(self) -> str:
-        options = "".join(f" --metadata {key}=..." for key in _NOT_DERIVABLE if key not in self.tree["metadata"])
+        options = "".join(f" --metadata {key}=..." for key in _NOT_DERIVABLE if key not in self.source.tree["metadata"])
         return f"To convert it: `ckptmgr convert {shlex.quote(self._name)} converted.pt{options}`."
 
-    def schema_errors(self) -> list[str]:
-        if not self._is_libreyolo:
-            return []
-        size = {"imgsz": self.tree["metadata"].get("imgsz")} if "imgsz" in self.stated else {}  # the pair wins
-        return validate_checkpoint_metadata({**self.stated, **size})
-
     def _read_best(self, monitor: str | None) -> None:
-        score, earned = stated_best(self.stated, monitor), whole(self.stated.get("best_epoch")) or 0
-        finished, steps = self.standing.epoch + 1, self.standing.step
+        source = self.source
+        score, earned = stated_best(self._values, monitor), whole(self._values.get("best_epoch")) or 0
+        finished, steps = source.standing.epoch + 1, source.standing.step
         later = None
         with suppress(DamagedError):
-            later = self._beside(LAST) if self.lags and self._name == BEST else None
+            later = self._beside(LAST) if source.best_lags and self._name == BEST else None
         if later and later.standing.best and later.standing.best.epoch == finished:  # the score of these weights
             score, earned = Score(later.standing.monitor or "", "max", later.standing.best.value), finished
-        if self.lags and earned != finished:
-            self.remarks.append("Its best score is stale: it leaves out the file's own epoch.")
+        if source.best_lags and earned != finished:
+            source.remarks.append("Its best score is stale: it leaves out the file's own epoch.")
         if isinstance(score, str):
-            self.remarks.append(f"Its best score is not inherited: {score}.")
+            source.remarks.append(f"Its best score is not inherited: {score}.")
         if not isinstance(score, Score):
             return
         best = Best(score.value, steps * min(earned, finished) // max(finished, 1), earned, None)
-        self.standing = replace(self.standing, monitor=score.key, mode=score.mode, scored=True, best=best)
-        self.open_best = self._holder
+        source.standing = replace(source.standing, monitor=score.key, mode=score.mode, scored=True, best=best)
+        source.open_best = self._holder
         # Where steps are counted, scores need not come at the end of an epoch, and so the epoch proves nothing.
-        by_epoch = earned and "global_step" not in self.stated
+        by_epoch = earned and "global_step" not in self._values
         if earned == finished if by_epoch else self._name == BEST:
-            self.standing = replace(self.standing, metrics={score.key: score.value}, best=replace(best, step=steps))
+            source.standing = replace(source.standing, metrics={score.key: score.value}, best=replace(best, step=steps))
 
     def _holder(self) -> Source | None:
-        best = self.standing.best
+        source = self.source
+        best = source.standing.best
         assert best is not None
-        if self.holds_best:
-            return self
+        if source.holds_best:
+            return source
         # In a file that lags, a `best.pt` of another epoch means that a better score was never written down.
-        for name in (BEST,) if self.lags else (BEST, f"epoch_{best.epoch}.pt"):
+        for name in (BEST,) if source.best_lags else (BEST, f"epoch_{best.epoch}.pt"):
             other = self._beside(name)
-            if other and other.standing.metrics == {self.standing.monitor: best.value}:
+            if other and other.standing.metrics == {source.standing.monitor: best.value}:
                 if other.standing.best and other.standing.best.epoch == best.epoch:
                     return other
-            elif other and self.lags and other.standing.epoch + 1 == best.epoch:
+            elif other and source.best_lags and other.standing.epoch + 1 == best.epoch:
                 place = {"step": other.standing.step, "epoch": other.standing.epoch}
-                other.standing = replace(self.standing, metrics={self.standing.monitor: best.value}, **place)
+                other.standing = replace(source.standing, metrics={source.standing.monitor: best.value}, **place)
                 return other
         return None
 

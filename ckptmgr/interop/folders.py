@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ckptmgr.errors import DamagedError, NotFoundError, listed
-from ckptmgr.interop.flat_file import BEST, LAST, FlatSource
+from ckptmgr.interop.flat_file import BEST, LAST
 from ckptmgr.interop.foreign import Opener, listing
 from ckptmgr.interop.hub import Sizes
 from ckptmgr.interop.source import Source
@@ -75,7 +75,7 @@ class Folder:
         if which == "last":
             return last
         # Where no score says better, the trainer's own choice stands.
-        if BEST in self.names and (not last.standing.best or (isinstance(last, FlatSource) and last.lags)):
+        if BEST in self.names and (not last.standing.best or last.best_lags):
             return self.open(BEST)
         return last if which == "release" and not last.standing.best else best_of(last)
 

@@ -8,7 +8,7 @@ from ckptmgr.engine.lazy import Stored
 from ckptmgr.errors import DamagedError, FormatError, listed
 from ckptmgr.interop import dcp, hub
 from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.flat_file import FlatSource, with_our_names
+from ckptmgr.interop.flat_file import FlatFile, with_our_names
 from ckptmgr.interop.lightning_file import is_lightning, lightning_source
 from ckptmgr.interop.lightning_layout import VERSION
 from ckptmgr.interop.safetensors_file import is_safetensors, read_safetensors
@@ -89,7 +89,7 @@ class Opener:
         if isinstance(values, dict) and is_lightning(values):
             return lightning_source(values, location, name, beside, self.monitor, unpickled=loaded.unpickled)
         if (flat := values if loaded.is_release else _flat(values)) is not None:
-            return FlatSource(flat, location, name, beside, self.monitor, ours=loaded.is_release)
+            return FlatFile(flat, location, name, beside, self.monitor, ours=loaded.is_release).source
         weights = weights_in(values)
         if weights is None or (weights is values and not is_state_dict(values)):
             held = f"the keys {listed(values)}" if isinstance(values, dict) and values else f"a {_kind(values)}"

@@ -82,4 +82,5 @@ def _progress(standing: Standing) -> dict[str, Any]:
         "epoch_loop.manual_optimization.optim_step_progress": counted(steps, 0),
     }
     loops = {"fit_loop": fit_loop, "validate_loop": {}, "test_loop": {}, "predict_loop": {}}
-    return {"epoch": epochs, "global_step": steps, VERSION: version("lightning"), "loops": loops}
+    # Without `callbacks`, Lightning would not show the checkpoint to any callback.
+    return {"epoch": epochs, "global_step": steps, VERSION: version("lightning"), "loops": loops, "callbacks": {}}

@@ -58,6 +58,10 @@ class Source:
     """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
     remarks: list[str] = field(default_factory=list)
     """Sentences about what a foreign file lacks, which are said once, in one warning."""
+    schema_errors: list[str] = field(default_factory=list)
+    """Of a LibreYOLO file as it is stored, before a reader has mended its metadata."""
+    best_lags: bool = False
+    """Before 1.2, LibreYOLO wrote down its best before it had compared the epoch's own score."""
 
     @property
     def holds_best(self) -> bool:

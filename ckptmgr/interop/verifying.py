@@ -11,7 +11,6 @@ from ckptmgr.engine.lazy import LazyTensor, map_children, read_boxes
 from ckptmgr.errors import DamagedError, NotFoundError
 from ckptmgr.interop import hub
 from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.flat_file import FlatSource
 from ckptmgr.interop.folders import Folder
 from ckptmgr.interop.foreign import Opener, listing
 from ckptmgr.interop.resolve import SourceLike, store_of
@@ -91,12 +90,11 @@ def _sidecar_problems(file: ForeignFile) -> list[str]:
 
 
 def _schema_problems(source: Source | None) -> list[str]:
-    if isinstance(source, FlatSource):
-        errors = source.schema_errors()
-    elif source and "schema_version" in (metadata := source.tree.get("metadata", {})):
-        errors = validate_checkpoint_metadata({**metadata, "model": source.released_weights()})
-    else:
+    if source is None:
         return []
+    errors, metadata = source.schema_errors, source.tree.get("metadata", {})
+    if not errors and "schema_version" in metadata:
+        errors = validate_checkpoint_metadata({**metadata, "model": source.released_weights()})
     return [f"{source.location}: {error}" for error in errors]
 
 

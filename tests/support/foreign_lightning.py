@@ -14,8 +14,11 @@ class Module(L.LightningModule):
         self.save_hyperparameters(ignore=["seed"])
         self.net = network(seed)
 
+    def forward(self, batch):
+        return self.net(batch)
+
     def training_step(self, batch):
-        return self.net(batch).square().mean()
+        return self(batch).square().mean()
 
     def validation_step(self, batch):
         self.log("score", SCORES[self.current_epoch])
