@@ -1,7 +1,9 @@
 """Options from YAML, a dict or OmegaConf. docs/options.md explains each."""
 
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,6 +110,8 @@ def _load(config: object, path: _Path = ()) -> dict[str, Any]:
                 raise NotFoundError(f"There is no config file at {directory}/{name}.") from None
         if len(data) > MAX_BYTES:
             raise OptionError(f"The file is larger than {MAX_BYTES >> 20} MiB.")
+        if name.lower().endswith(".json"):  # YAML takes neither JSON's tabs nor its escaped surrogate pairs
+            data = json.dumps(json.loads(data, object_pairs_hook=_unique), ensure_ascii=False).encode()
         given = _parse(data, path)
     elif isinstance(config, DictConfig):
         given = OmegaConf.to_container(config, resolve=False)
@@ -157,6 +161,13 @@ def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(key.value)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise OptionError(f"{key} is given twice.")
+    return dict(pairs)
 
 
 def _overridden(given: dict[str, Any], override: str) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -55,6 +56,15 @@ def test_overrides_reach_into_mappings_and_lists_and_leave_the_original_alone():
 def test_a_file_saved_on_windows(encoding):
     text = "directory: C:\\runs\\new\r\nmetadata:\r\n  names:\r\n    - vélo\r\n    - 車\r\n"
     assert read(text.encode(encoding)) == {"directory": "C:\\runs\\new", "metadata": {"names": ["vélo", "車"]}}
+
+
+def test_json_as_other_programs_write_it():
+    options = {"keep_last": 3, "metadata": {"names": ["🚲", "no"]}}
+    Path("ckpt.json").write_text(json.dumps(options, indent="\t"), encoding="utf-8-sig")
+    assert read_config("ckpt.json") == options
+    Path("ckpt.json").write_text('{"keep_last": 1, "keep_last": 2}')
+    with pytest.raises(OptionError, match="twice"):
+        read_config("ckpt.json")
 
 
 def test_class_names_stay_as_typed():
