@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import nullcontext
 
 from ckptmgr.redact import redact_text
 
@@ -19,7 +20,10 @@ def _scrub(record: logging.LogRecord) -> bool:
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if log.handlers == [self] and not logging.getLogger().handlers:
-            logging.StreamHandler(sys.stderr).emit(logging.makeLogRecord({"msg": f"ckptmgr: {record.msg}"}))
+            bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+            # A progress bar that is showing is taken down for the line, and drawn again under it.
+            with bars.external_write_mode(sys.stderr) if bars and bars._instances else nullcontext():
+                logging.StreamHandler(sys.stderr).emit(logging.makeLogRecord({"msg": f"ckptmgr: {record.msg}"}))
 
 
 log = logging.getLogger("ckptmgr")

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -97,7 +98,7 @@ class Options:
             return mode
         raise OptionError(f"Is a higher or a lower {monitor!r} better? Give mode='max' or mode='min'.")
 
-    def default_monitor(self, reported: dict[str, float]) -> str | None:
+    def default_monitor(self, reported: Collection[str]) -> str | None:
         """The usual metric to follow if none was named. One that contradicts a given `mode` is passed over."""
         return next((n for n in DEFAULT_MONITORS if n in reported and self.mode in (None, certain_direction(n))), None)
 

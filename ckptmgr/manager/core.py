@@ -17,14 +17,14 @@ from ckptmgr.errors import CheckpointError, OptionError, StorageError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
 from ckptmgr.manager import settings
-from ckptmgr.manager.claim import WITHIN_A_STEP, Claim
+from ckptmgr.manager.claim import Claim
 from ckptmgr.manager.saver import Save, Saver
 from ckptmgr.manager.scores import Scores
 from ckptmgr.manager.state import LARGE_GROUPS, TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.release import huggingface, publish
-from ckptmgr.run.records import Best, Standing, Weights
+from ckptmgr.run.records import WITHIN_A_STEP, Best, Standing, Weights
 from ckptmgr.threads import spawn
 from ckptmgr.training import rng
 from ckptmgr.training.guard import Guard
@@ -93,8 +93,13 @@ class Checkpointer:
 
     def restore(self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
         """See `Claim.restore`."""
+
+        def read_and_note(source: Source) -> Result:
+            self.scores.borrowed = source.tree.get("loop", {}).get("borrowed_best", True)
+            return read(source)
+
         result = self.claim.restore(
-            check, read, lambda source: self.state.initialise(source, whole=self.ranks.size == 1)
+            check, read_and_note, lambda source: self.state.initialise(source, whole=self.ranks.size == 1)
         )
         self.restored = True
         if parent := self.claim.parent:
@@ -167,7 +172,11 @@ class Checkpointer:
         return False
 
     def _judge(self, epoch: int) -> Best | None:
+        followed = self.scores.monitor
         best = self.scores.judge(self.step, epoch)
+        if followed not in (None, self.scores.monitor):
+            self.ranks.training.together(self.saver.drain)
+            self.saver.best = self.saver.best_path = None
         if not best:
             self.state.scored_buffers = {}
         return best
@@ -245,7 +254,7 @@ class Checkpointer:
 
         def encode() -> Any:
             tree = self.state.tree(as_scored=reason == WITHIN_A_STEP)
-            tree["loop"]["loaders"] = self.loaders.state()
+            tree["loop"] |= {"loaders": self.loaders.state(), "borrowed_best": self.scores.borrowed}
             tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture(), settings=self.settings))
             if self.loss is not None:
                 tree["loss"] = float(self.loss)

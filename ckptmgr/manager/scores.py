@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from ckptmgr.errors import OptionError, listed
 from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.run.keep import improves
-from ckptmgr.run.records import Best, Event, Standing, Weights, to_numbers
+from ckptmgr.run.records import Best, Event, Mode, Standing, Weights, to_numbers
 
 # A report that holds only these is no validation, so the monitored metric need not be in it.
 _TRAINING_METRIC = re.compile(r"loss|(train|lr|learning_rate|grad|epoch|step|time).*", re.IGNORECASE)
@@ -24,6 +24,8 @@ class Scores:
         self.monitor = options.monitor
         self.mode = options.direction(self.monitor) if self.monitor else None
         self.scored = False
+        self.borrowed = False
+        """Whether the monitor and the best come from another tool's file, and this script has yet to report it."""
         self.to_beat: float | None = None
         self.unjudged = False
         """Whether the monitored metric has been reported since the last `judge`."""
@@ -46,6 +48,7 @@ class Scores:
     def inherit(self, standing: Standing) -> Best | None:
         """Take up a run's best, unless it was won by another rule."""
         if not standing.scored or (self.monitor and (self.monitor, self.mode) != (standing.monitor, standing.mode)):
+            self.borrowed = False
             return None
         self.monitor, self.mode, self.scored = standing.monitor, standing.mode, True
         self.to_beat = standing.best.value if standing.best else None
@@ -63,7 +66,12 @@ class Scores:
         if validation is None:
             validation = not all(map(_TRAINING_METRIC.fullmatch, new))
         self._validated |= validation
-        self.unjudged |= (self.monitor or self._options.default_monitor(values)) in values
+        self.unjudged |= self._followed(values) in values
+
+    def _followed(self, reported: Collection[str]) -> str | None:
+        if self.monitor and (self.monitor in reported or self._options.monitor or not self.borrowed):
+            return self.monitor
+        return self._options.default_monitor(reported)
 
     def judge(self, step: int, epoch: int) -> Best | None:
         """The new best, if this step has earned one. Every rank calls this, and rank 0's metrics decide."""
@@ -72,15 +80,13 @@ class Scores:
         if score is None:
             return None
         monitor, value, self._scored_set = score
-        if self.monitor is None:
-            self.monitor, self.mode = monitor, self._options.direction(monitor)
+        if monitor != self.monitor:
+            self.monitor, self.mode, self.to_beat = monitor, self._direction(monitor), None
             if not self._channel.rank:
-                log.info(
-                    "The best checkpoint is the one with the %s %s.",
-                    "lowest" if self.mode == "min" else "highest",
-                    monitor,
-                )
-        self.scored = True
+                extreme = "lowest" if self.mode == "min" else "highest"
+                dropped = " The inherited best, by another metric, no longer counts." if self.borrowed else ""
+                log.info("The best checkpoint is the one with the %s %s.%s", extreme, monitor, dropped)
+        self.scored, self.borrowed = True, False
         self.events.append(
             Event(kind="score", order=(0, 0), created=time.time(), step=step, metrics=to_numbers({monitor: value}))
         )
@@ -93,25 +99,25 @@ class Scores:
         """If both the live weights and their average were scored, the better."""
         if not self.unjudged:
             return None
-        monitor = self.monitor or self._options.default_monitor(
-            {k: v for s in self._sets.values() for k, v in s.items()}
-        )
+        monitor = self._followed({name for values in self._sets.values() for name in values})
         scores = [(float(values[monitor]), weights) for weights, values in self._sets.items() if monitor in values]
         if not monitor or not scores:
             return None
         value, weights = scores[0]
-        if len(scores) > 1 and (
-            value != value or improves(scores[1][0], value, self.mode or self._options.direction(monitor))
-        ):
+        if len(scores) > 1 and (value != value or improves(scores[1][0], value, self._direction(monitor))):
             value, weights = scores[1]
         return monitor, value, weights
 
+    def _direction(self, monitor: str) -> Mode:
+        return self.mode if self.mode and monitor == self.monitor else self._options.direction(monitor)
+
     def complaint(self, *, final: bool = False) -> str | None:
         """Why no best can be chosen, once a validation has gone by without the monitored metric. A collective call."""
-        if self.scored or not self.monitor:
+        if (self.scored and not self.borrowed) or not self.monitor:
             return None
+        inherited = "" if self._options.monitor else ", which the resumed file followed,"
         message = (
-            f"monitor={self.monitor!r} was never reported. These were: {listed(sorted(self._names), 40) or 'none'}."
+            f"monitor={self.monitor!r}{inherited} was never reported. These were: {listed(sorted(self._names), 40)}."
         )
         return self._channel.lead(lambda: message if self._validated or (final and self._names) else None)
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.redact import redact_text
 from ckptmgr.run import Listing
@@ -78,6 +79,9 @@ class Intent:
             return None
         # A name with the time in it is new at each launch. One that holds a run is that run's.
         if redirect.run and self.named and Listing.read(open_store(self.named, options.storage_options)).checkpoints:
+            log.warning(
+                "This script names %s, which holds a run of its own. It is not pointed at %s.", named, redirect.run
+            )
             return None
         return redirect
 

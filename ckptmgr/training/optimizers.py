@@ -35,6 +35,7 @@ class Tracked:
         self._compiled = False
         self._probes: list[Tensor] = []
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
+        self._note_used_gradients()
         self._hooks = []
         stepping = (
             optimizer if hasattr(optimizer, "_optimizer_step_pre_hooks") else getattr(optimizer, "optimizer", None)
@@ -67,6 +68,9 @@ class Tracked:
 
     def _after_step(self, *_: Any) -> None:
         self.steps += 1
+        self._note_used_gradients()
+
+    def _note_used_gradients(self) -> None:
         if not self._probes or any(probe.grad is None for probe in self._probes):
             with_gradients = [parameter for parameter in self.parameters if parameter.grad is not None]
             self._probes = with_gradients[:1] + with_gradients[-1:]

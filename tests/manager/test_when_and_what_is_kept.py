@@ -1,0 +1,227 @@
+import math
+import time
+
+import pytest
+import torch
+from support.exactness import assert_same
+from support.tiny import Tiny, steps
+
+from ckptmgr import CheckpointManager, Run, load, load_weights
+from ckptmgr.errors import NotFoundError, OptionError
+
+
+def run_batches(run, epochs=2, batches=5, **options):
+    tiny = Tiny()
+    with tiny.manager(run, **{"keep_last": 100, **options}) as ckpt:
+        for _ in ckpt.epochs(epochs):
+            for _ in ckpt.batches(range(batches)):
+                tiny.step()
+    return steps(run)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [5, 10]),
+        ({"every_epochs": 2, "epochs": 5}, [10, 20, 25]),
+        ({"every_epochs": None, "every_steps": 4}, [4, 8, 10]),
+        ({"every_steps": 5}, [5, 10]),
+        ({"keep_last": 2, "epochs": 4}, [15, 20]),
+        ({"keep_last": 0}, [10]),
+        ({"keep_last": 1, "keep_every_steps": 4, "epochs": 3}, [4, 8, 12, 15]),
+    ],
+)
+def test_saves_by_epoch_and_step(tmp_path, options, expected):
+    assert run_batches(tmp_path, **options) == expected
+
+
+def test_saves_by_the_clock(tmp_path, monkeypatch):
+    tiny, now, passed = Tiny(), time.monotonic, [0]
+    monkeypatch.setattr(time, "monotonic", lambda: now() + passed[0])
+    with tiny.manager(tmp_path, keep_last=9) as ckpt:
+        ckpt.restore()
+        for _ in range(7):
+            tiny.step()
+            passed[0] += 250
+            ckpt.maybe_save()
+            ckpt.wait()
+    assert [(item.step, item.manifest.reason) for item in Run(tmp_path).checkpoints] == [
+        (3, "clock"),
+        (6, "clock"),
+        (7, "end"),
+    ]
+
+
+def test_no_save_falls_within_an_accumulation(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path, every_minutes=1e-9, keep_last=9) as ckpt:
+        for i, _ in ckpt.batches(range(7)):
+            tiny.model(torch.randn(4, 2)).sum().backward()
+            if i % 3 == 2:
+                tiny.optimizer.step()
+                tiny.optimizer.zero_grad()
+            ckpt.wait()
+    assert [(item.step, item.epoch) for item in Run(tmp_path).checkpoints] == [(1, -1), (2, -1), (2, 0)]
+
+
+def test_the_best_is_saved_though_no_save_is_due_and_outlives_the_others(tmp_path):
+    history = Tiny().train(tmp_path, [3, 1, 2, 1, 4, 5], every_epochs=None, keep_last=1)
+    assert steps(tmp_path) == [2, 6]
+    assert (Run(tmp_path).best.step, Run(tmp_path).best.metrics) == (2, {"val_loss": 1})
+    assert_same(dict(load_weights(Tiny(1).model, tmp_path).state_dict()), history[2])
+
+
+def test_several_best_are_kept(tmp_path):
+    Tiny().train(tmp_path, [0.5, 0.1, 0.9, 0.7, 0.2, 0.3], "val/acc", monitor="val/acc", keep_best=3, keep_last=1)
+    assert steps(tmp_path) == [1, 3, 4, 6]
+
+
+def test_a_score_that_is_not_finite_is_never_best(tmp_path):
+    Tiny().train(tmp_path / "some", [math.nan, 2, 1, -math.inf])
+    assert (Run(tmp_path / "some").best.step, Run(tmp_path / "some").last.step) == (3, 4)
+    Tiny().train(tmp_path / "none", [math.nan] * 2)
+    assert Run(tmp_path / "none").best is None
+    with pytest.raises(NotFoundError, match="no finite value"):
+        load_weights(Tiny().model, tmp_path / "none")
+
+
+def test_the_best_survives_a_restart(tmp_path):
+    Tiny().train(tmp_path, [1, 5])
+    Tiny().train(tmp_path, [1, 5, 3, 4, 2])
+    assert Run(tmp_path).best.step == 1
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_the_set_that_was_scored_is_released(tmp_path, averaged):
+    tiny = Tiny(ema=True)
+    with tiny.manager(tmp_path) as ckpt:
+        for _ in ckpt.epochs(1):
+            tiny.step()
+            ckpt.report({"val_loss": 2 if averaged else 1})
+            with tiny.ema.applied():
+                ckpt.report({"val_loss": 1 if averaged else 2})
+    expected = tiny.ema.state_dict()["ema"] if averaged else tiny.weights()
+    assert_same(dict(load_weights(Tiny(1).model, tmp_path).state_dict()), expected)
+
+
+def test_a_save_inside_applied_stores_each_set_under_its_key(tmp_path):
+    tiny = Tiny(ema=True)
+    tiny.step()
+    live = tiny.weights()
+    with tiny.manager(tmp_path) as ckpt, tiny.ema.applied():
+        ckpt.save(metrics={"val_loss": 1})
+        average = tiny.weights()
+    assert_same(load(tmp_path)["train_model"], live)
+    assert_same(load(tmp_path)["ema"], average)
+    assert Run(tmp_path).best.manifest.weights == "ema"
+
+
+def test_a_best_reported_before_a_step_is_captured_before_it_and_is_no_place_to_resume(tmp_path):
+    def train(stop=None):
+        tiny, scored = Tiny(), None
+        with tiny.manager(tmp_path, every_steps=1, keep_last=9) as ckpt:
+            for i, _ in ckpt.batches(range(5)):
+                if i == 2:
+                    scored = tiny.weights()
+                    ckpt.report({"val_loss": 1})
+                tiny.step()
+                if i == stop:
+                    raise KeyError
+        return scored, tiny.weights()
+
+    with pytest.raises(KeyError):
+        train(stop=2)
+    first_best = load(tmp_path, "best")["model"]
+    scored, final = train()
+    assert_same(first_best, scored)
+    assert_same(load(tmp_path, "best")["model"], scored)
+    uninterrupted = Tiny()
+    for _ in range(5):
+        uninterrupted.step()
+    assert_same(final, uninterrupted.weights())
+
+
+def test_a_loop_that_drives_itself(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path, monitor="score", mode="max") as ckpt:
+        assert ckpt.restore() is None
+        for step, score in [(100, 0.3), (200, 0.2), (300, 0.1)]:
+            tiny.step()
+            ckpt.state["seen"] = step
+            ckpt.save(step=step, metrics={"score": score})
+        tiny.step()
+    assert steps(tmp_path) == [100, 200, 300]
+    tiny = Tiny(1)
+    with tiny.manager(tmp_path, monitor="score", mode="max") as ckpt:
+        assert (ckpt.restore().step, ckpt.step, ckpt.state) == (300, 300, {"seen": 300})
+        tiny.step()
+        ckpt.report({"score": 0.4})
+        ckpt.wait()
+        assert Run(tmp_path).best.step == 301
+
+
+def test_without_an_optimizer_each_batch_is_a_step(tmp_path):
+    with CheckpointManager(tmp_path, model=Tiny().model, every_steps=2, keep_last=9) as ckpt:
+        assert [i for i, _ in ckpt.batches("abcde")] == [0, 1, 2, 3, 4]
+    assert steps(tmp_path) == [2, 4, 5]
+
+
+def test_an_epoch_left_by_break_is_saved_and_published(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path, every_epochs=None) as ckpt:
+        for epoch in ckpt.epochs(9):
+            for _ in ckpt.batches(range(2)):
+                tiny.step()
+            ckpt.report({"val_loss": 5 - epoch})
+            if epoch == 1:
+                break
+        release = ckpt.publish()
+    assert (Run(tmp_path).best.step, Run(tmp_path).last.epoch, load(tmp_path)["best_epoch"]) == (4, 1, 2)
+    assert_same(load(release)["model"], tiny.weights())
+
+
+@pytest.mark.parametrize("at_the_top", [False, True])
+def test_batches_left_by_break_go_on_from_there(tmp_path, at_the_top):
+    def train(limit):
+        tiny, seen = Tiny(), []
+        with tiny.manager(tmp_path) as ckpt:
+            for epoch in ckpt.epochs(2):
+                for _, batch in ckpt.batches("abcd"):
+                    if at_the_top and ckpt.step == limit:
+                        return seen
+                    tiny.step()
+                    seen.append(f"{epoch}{batch}")
+                    if not at_the_top and ckpt.step == limit:
+                        return seen
+        return seen
+
+    assert train(2) + train(5) + train(None) == ["0a", "0b", "0c", "0d", "1a", "1b", "1c", "1d"]
+
+
+def test_a_finished_run_trains_on_only_if_its_limit_is_raised(tmp_path):
+    Tiny().train(tmp_path, [2, 1])
+    before = Run(tmp_path).checkpoints
+    assert Tiny().train(tmp_path, [2, 1]) == {}
+    assert (Run(tmp_path).checkpoints, Run(tmp_path).ended) == (before, "finished")
+    assert list(Tiny().train(tmp_path, [2, 1, 3])) == [3]
+
+
+def test_a_monitor_that_is_never_reported_fails_after_a_commit_and_can_be_corrected(tmp_path):
+    with pytest.raises(OptionError, match=r"'val/acc' was never reported.*val_acc"):
+        Tiny().train(tmp_path, [1, 2, 3], "val_acc", monitor="val/acc", every_epochs=None)
+    assert steps(tmp_path) == [1]
+    assert list(Tiny().train(tmp_path, [1, 2, 3], "val_acc", monitor="val_acc")) == [2, 3]
+
+
+def test_training_metrics_are_not_taken_for_a_validation(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path, monitor="val/acc") as ckpt:
+        for epoch in ckpt.epochs(3):
+            tiny.step()
+            ckpt.report({"loss": 1, "lr": 0.1} | ({"val/acc": 0.5} if epoch == 2 else {}))
+    assert Run(tmp_path).best.metrics == {"loss": 1, "lr": 0.1, "val/acc": 0.5}
+
+
+def test_the_default_monitor_is_announced_once(tmp_path, caplog):
+    Tiny().train(tmp_path, [2, 1], "val/loss")
+    assert caplog.text.count("lowest val/loss") == 1
