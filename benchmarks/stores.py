@@ -50,13 +50,18 @@ def timer(times):
     times.append(time.perf_counter() - began)
 
 
+def train(workload):
+    """The time between two saves, in which every tensor changes and the server finishes its deletions."""
+    workload.step()
+    time.sleep(0.3)
+
+
 class Ours:
     def save(self, workload, url, times):
         with CheckpointManager(url, **workload.parts) as manager:
             manager.restore()
-            manager.save()  # plans and touches the buffers, which a training loop does ahead of its first save
-            manager.wait()
-            workload.step()
+            manager.maybe_save()  # none is due, but a loop's first step boundary gets the buffers ready
+            train(workload)
             with timer(times):
                 manager.save()
                 manager.wait()
@@ -68,7 +73,7 @@ class Ours:
 
 class Lightning:
     def save(self, workload, url, times):
-        workload.step()
+        train(workload)
         with timer(times):
             TorchCheckpointIO().save_checkpoint(workload.state_dict(), f"{url}/last.ckpt")
 
@@ -82,7 +87,7 @@ class DCP:
         self.threads = threads
 
     def save(self, workload, url, times):
-        workload.step()
+        train(workload)
         with timer(times):
             dcp.save(workload.state_dict(), storage_writer=FsspecWriter(url, thread_count=self.threads))
 
