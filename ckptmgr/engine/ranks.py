@@ -1,19 +1,26 @@
 """Agreement among ranks, over gloo groups of our own. With one process, each call is a plain function call."""
 
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from ckptmgr.errors import CheckpointError, RankError
+from ckptmgr.errors import CheckpointError, RankError, listed
 
 Value = TypeVar("Value")
 Reply = TypeVar("Reply")
 _TRAINING_TIMEOUT = 30 * 60.0  # torch's default: ranks may reach a step boundary far apart
+_LEAD_TIMEOUT = 24 * 3600.0  # rank 0 may be publishing or fetching a large model
+_HEAD = 256
+"""The size of a message's first transfer, which holds its length and, for most messages, all of it."""
+_WISHES = 8
+_ON_EVERY_RANK = "Call save, wait, publish and close on every rank, and so too report within an epoch."
 
 
 class Channel:
@@ -24,71 +31,115 @@ class Channel:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if timeout else (0, 1)
         # The group's own methods keep working if a script destroys its process groups while a save is in flight.
         self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if timeout else None
+        self._timeout = timeout or 0.0
+        self._lost: dict[int, str] = {}
 
-    def exchange(self, value: Value, decide: Callable[[list[Value]], list[Reply]]) -> Reply:
+    def exchange(
+        self, value: Value, decide: Callable[[list[Value]], list[Reply]], *, timeout: float | None = None
+    ) -> Reply:
         """Rank 0 turns everyone's value into everyone's reply. What it raises, every rank raises."""
+        if self.size == 1:
+            return decide([value])[0]
         if self.rank:
-            self._send(value, 0)
-            reply: Reply | _Raised = self._receive(0)
-            if isinstance(reply, _Raised):
+            self._send({0: (_caller(), value)})
+            # Longer than rank 0 waits, so that it is rank 0 who names a silent rank.
+            replies = self._receive([0], timeout or 1.1 * self._timeout)
+            self._check_alive()
+            if isinstance(reply := replies[0], _Raised):
                 raise reply.error
-            return reply
+            return reply  # type: ignore[no-any-return]
+        others = range(1, self.size)
         try:
-            values, lost = [value], None
-            for rank in range(1, self.size):
-                try:
-                    values.append(self._receive(rank))
-                except RankError as error:  # the others still wait to be heard
-                    lost = lost or error
-            if lost:
-                raise lost
-            replies = decide(values)
+            messages = [(_caller(), value), *self._receive(others, self._timeout)]
+            self._check_alive()
+            _check_same_call([caller for caller, _ in messages])
+            replies = decide([value for _, value in messages])
         except Exception as error:
-            self._reply([_Raised(error)] * self.size)
+            self._send(dict.fromkeys(others, _Raised(error)))
             raise
-        self._reply(replies)
+        self._send({rank: replies[rank] for rank in others})  # the next exchange finds whoever has gone meanwhile
         return replies[0]
-
-    def _reply(self, replies: list[Any]) -> None:
-        for rank in range(1, self.size):
-            with suppress(RankError):  # the next exchange finds it gone
-                self._send(replies[rank], rank)
 
     def agree(self, value: Value, decide: Callable[[list[Value]], Reply]) -> Reply:
         return self.exchange(value, lambda values: [decide(values)] * self.size)
 
     def lead(self, action: Callable[[], Reply]) -> Reply:
         """Act on rank 0 alone, and give every rank the result."""
-        return self.agree(None, lambda _: action())
+        return self.exchange(None, lambda _: [action()] * self.size, timeout=_LEAD_TIMEOUT)
 
     def together(self, action: Callable[[], Reply]) -> Reply:
-        """Act on every rank. If one raises, all do."""
+        """Act on every rank. If one raises, all raise an error of the same kind."""
         if self.size == 1:
             return action()
         try:
             result = action()
         except Exception as error:
-            raise self.agree(_Raised(error), _first_error).error from None  # type: ignore[union-attr]
-        if failure := self.agree(None, _first_error):
-            raise failure.error
+            self.agree(_Raised(error), _raise_first)
+        self.agree(None, _raise_first)
         return result
 
-    def _send(self, value: object, rank: int) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self._transfer(self.group.send, torch.tensor([len(data)], device="cpu"), rank)
-        self._transfer(self.group.send, data, rank)
+    def close(self) -> None:
+        group, self.group = self.group, None
+        if group is not None and dist.is_initialized():
+            with suppress(ValueError):  # it went with an earlier default group
+                dist.destroy_process_group(group)
 
-    def _receive(self, rank: int) -> Any:
-        size = self._transfer(self.group.recv, torch.zeros(1, dtype=torch.int64, device="cpu"), rank)
-        data = self._transfer(self.group.recv, torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank)
-        return pickle.loads(data.numpy().data)
+    def _check_alive(self) -> None:
+        if self._lost:
+            cause = next(iter(self._lost.values()))
+            raise RankError(f"Rank {listed(self._lost)} has died or does not answer: {cause}")
 
-    def _transfer(self, call: Any, tensor: torch.Tensor, rank: int) -> torch.Tensor:
-        try:
-            call([tensor], rank, 0).wait()
-        except RuntimeError as error:
-            raise RankError(f"Rank {rank} has died or does not answer: {error}") from error
-        return tensor
+    def _send(self, values: Mapping[int, object]) -> None:
+        distinct = {id(value): value for value in values.values()}
+        packed = {key: _pack(value) for key, value in distinct.items()}
+        messages = {rank: packed[id(value)] for rank, value in values.items()}
+        for part in (0, 1):
+            self._transfer("send", {rank: message[part] for rank, message in messages.items()}, self._timeout)
+
+    def _receive(self, ranks: Iterable[int], timeout: float) -> list[Any]:
+        """Nothing if a rank is lost. The others are still heard out, so that they can be told."""
+        heads = {rank: bytearray(_HEAD) for rank in ranks}
+        self._transfer("recv", heads, timeout)
+        tails = {rank: bytearray(int.from_bytes(head[:8], "little")) for rank, head in heads.items()}
+        self._transfer("recv", tails, timeout)
+        return [] if self._lost else [pickle.loads(head[8:] + tails.pop(rank)) for rank, head in heads.items()]
+
+    def _transfer(self, direction: str, buffers: Mapping[int, bytearray], timeout: float) -> None:
+        """With all these ranks at once, so that the time does not grow by a round trip for each."""
+        if (group := self.group) is None:
+            raise RankError("This rank has closed its run.")
+        started = {}
+        for rank, buffer in buffers.items():
+            if buffer and rank not in self._lost:
+                try:
+                    started[rank] = getattr(group, direction)([torch.frombuffer(buffer, dtype=torch.uint8)], rank, 0)
+                except RuntimeError as error:
+                    self._lost[rank] = str(error)
+        for rank, work in started.items():
+            try:
+                work.wait(timedelta(seconds=timeout))
+            except RuntimeError as error:
+                self._lost[rank] = str(error)
+
+
+def _pack(value: object) -> tuple[bytearray, bytearray]:
+    data = memoryview(pickle.dumps(value))
+    head, tail = data[: _HEAD - 8], data[_HEAD - 8 :]
+    return bytearray((len(tail).to_bytes(8, "little") + head).ljust(_HEAD, b"\0")), bytearray(tail)
+
+
+def _caller() -> str:
+    """The function that wants this exchange. Ranks that make different calls would mistake each other's replies."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame.f_code.co_name
+
+
+def _check_same_call(callers: list[str]) -> None:
+    for rank, caller in enumerate(callers):
+        if caller != callers[0]:
+            raise RankError(f"Rank 0 is in {callers[0]} while rank {rank} is in {caller}. {_ON_EVERY_RANK}")
 
 
 class _Raised:
@@ -97,13 +148,22 @@ class _Raised:
     def __init__(self, error: Exception) -> None:
         self.error = error
 
+    @property
+    def ours(self) -> CheckpointError:
+        error = self.error
+        return error if isinstance(error, CheckpointError) else CheckpointError(f"{type(error).__name__}: {error}")
+
     def __getstate__(self) -> dict[str, Exception]:
-        ours = isinstance(self.error, CheckpointError)
-        return {"error": self.error if ours else CheckpointError(f"{type(self.error).__name__}: {self.error}")}
+        return {"error": self.ours}
 
 
-def _first_error(results: list[Any]) -> _Raised | None:
-    return next(filter(None, results), None)
+def _raise_first(results: list[Any]) -> None:
+    failed = [rank for rank, result in enumerate(results) if result]
+    if len(failed) == len(results):
+        raise results[0].error
+    if failed:
+        error = results[failed[0]].ours
+        raise type(error)(f"On rank {failed[0]}: {error}")
 
 
 class Ranks:
@@ -116,33 +176,47 @@ class Ranks:
         self.writing = Channel(write_timeout if many else None)
         self._votes = Channel(_TRAINING_TIMEOUT if many else None)
         self.rank, self.size = self.training.rank, self.training.size
-        self._ballot: tuple[Any, torch.Tensor] | None = None
+        self._ballot: tuple[Any, Tensor] | None = None
+        self._tally = [0] * _WISHES
 
     def vote(self, wishes: list[int]) -> list[int]:
         """The maximum of each wish over all ranks, as of the call before, so that no rank waits for another."""
         if self.size == 1:
             return wishes
-        result = self._count() or [0] * len(wishes)
-        ballot = torch.tensor(wishes, device="cpu")
-        self._ballot = self._votes.group.allreduce(ballot, dist.ReduceOp.MAX), ballot
-        return result
+        self._count()
+        self._cast(wishes, meeting=False)
+        return self._tally[: len(wishes)]
 
-    def _count(self) -> list[int] | None:
+    def meet(self) -> None:
+        """Wait for all ranks. One that has only voted here, and gone on to train, is an error rather than a hang."""
+        if self.size > 1:
+            self._count()
+            self._cast([], meeting=True)
+            self._count()
+
+    def _cast(self, wishes: list[int], *, meeting: bool) -> None:
+        ballot = torch.tensor([meeting, not meeting, *wishes, *[0] * (_WISHES - len(wishes))], device="cpu")
+        self._ballot = self._votes.group.allreduce(ballot, dist.ReduceOp.MAX), ballot
+
+    def _count(self) -> None:
         if self._ballot is None:
-            return None
+            return
         (work, ballot), self._ballot = self._ballot, None
         try:
             work.wait()
         except RuntimeError as error:
             raise RankError(f"A rank has died or does not answer: {error}") from error
-        return ballot.tolist()
+        some_meet, some_vote, *tally = ballot.tolist()
+        if some_meet and some_vote:
+            raise RankError(f"Some ranks have stopped to judge or save, and others train on. {_ON_EVERY_RANK}")
+        if some_vote:
+            self._tally = tally
 
     def close(self) -> None:
         """Call once all ranks have finished with the channels."""
+        # The vote goes last: whoever has not cast it may be waiting on another channel, until that closes.
+        self.training.close()
+        self.writing.close()
         with suppress(RankError):
             self._count()
-        for channel in (self.training, self.writing, self._votes):
-            if channel.group is not None and dist.is_initialized():
-                with suppress(ValueError):  # it went with an earlier default group
-                    dist.destroy_process_group(channel.group)
-            channel.group = None
+        self._votes.close()

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import LazyTensor, Loader
-from ckptmgr.errors import MismatchError, listed
+from ckptmgr.errors import MismatchError, OptionError, listed
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_FLATTENING = ("FullyShardedDataParallel", "DeepSpeedEngine")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -52,6 +53,7 @@ def _has_shape(value: object) -> bool:
 
 class Weights:
     def __init__(self, model: nn.Module) -> None:
+        _refuse_flattened(model)
         self.model = model
         self._keys: list[str] = []
         self._plain: list[str] = []
@@ -95,8 +97,7 @@ class Weights:
         result._metadata = getattr(raw, "_metadata", None)
         return result  # type: ignore[no-any-return]
 
-    def check(self, stored: Mapping[str, Any], where: str, *, whole: bool = True) -> None:
-        """Without `whole`, the model may be one stage of what was stored."""
+    def check(self, stored: Mapping[str, Any], where: str) -> None:
         live = self.live()
         found = misfits(stored, live)
         if found["reshaped"]:  # a module with loading code of its own may resize its buffers
@@ -104,7 +105,7 @@ class Weights:
             resizable = [name for name, value in live.items() if name.startswith(custom)]
             buffers = {name for name in resizable if not isinstance(live[name], nn.Parameter)}
             found["reshaped"] = [line for line in found["reshaped"] if line.split(" [")[0] not in buffers]
-        refuse_misfits(found if whole else {**found, "unexpected": []}, where)
+        refuse_misfits(found, where)
 
     def request(self, stored: Mapping[str, Any], loader: Loader) -> dict[str, Any]:
         """Point `loader` at the live tensors. The result, once read, is a state dict for `finish`."""
@@ -145,6 +146,13 @@ class Weights:
             or type(module).set_extra_state is not nn.Module.set_extra_state
             or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
         ]
+
+
+def _refuse_flattened(model: nn.Module) -> None:
+    """These keep flat slices in place of the parameters, and gather them whenever a state dict is asked for."""
+    for kind in {type(module) for module in model.modules()}:
+        if name := next((base.__name__ for base in kind.__mro__ if base.__name__ in _FLATTENING), None):
+            raise OptionError(f"A model in {name} is not supported. Shard it with torch's fully_shard (FSDP2) instead.")
 
 
 def _accepts_keep_vars(model: nn.Module) -> bool:

@@ -14,9 +14,16 @@ from ckptmgr.run import Checkpoint, Listing
 def open_checkpoint(checkpoint: Checkpoint, rank: int | None = None) -> Source:
     """The state of one of the ranks that saved it or, by default, of all of them together."""
     reader = Reader(checkpoint)
-    trees = [_checked(reader.tree(r), checkpoint) for r in (reader.distinct_ranks if rank is None else [rank])]
-    for tree in trees[1:]:
-        _merge(trees[0], tree)
+    tree = _checked(reader.tree(rank or 0), checkpoint)
+    unread = [other for other in reader.distinct_ranks if other != (rank or 0)]
+
+    def widen() -> None:
+        while unread:
+            _merge(tree, _checked(reader.tree(unread.pop(0)), checkpoint))
+        tree.get("loop", {}).pop("optimizer_shares", None)
+
+    if rank is None:
+        widen()
     if rank is None and any(record.ranks for part in reader.parts if part.name == "model" for record in part.tensors):
         log.warning("The ranks that saved %s held different weights under one name. Using rank 0's.", checkpoint.store)
 
@@ -29,8 +36,8 @@ def open_checkpoint(checkpoint: Checkpoint, rank: int | None = None) -> Source:
         beside = (item for item in Listing.read(parent).checkpoints if item.manifest.run == checkpoint.manifest.run)
         return next((open_checkpoint(item) for item in beside if item.order == best.order), None)
 
-    source = Source(str(checkpoint.store), "ckptmgr checkpoint", trees[0], checkpoint.manifest, True, checkpoint)
-    source.open_best = open_best
+    source = Source(str(checkpoint.store), "ckptmgr checkpoint", tree, checkpoint.manifest, True, checkpoint)
+    source.open_best, source.widen = open_best, widen
     return source
 
 

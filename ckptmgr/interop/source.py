@@ -56,6 +56,8 @@ class Source:
     """Set for our own format."""
     open_best: Callable[[], "Source | None"] = lambda: None
     """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
+    widen: Callable[[], None] = lambda: None
+    """If `tree` is one rank's, adds to it what only the other ranks held."""
     remarks: list[str] = field(default_factory=list)
     """Sentences about what a foreign file lacks, which are said once, in one warning."""
     schema_errors: list[str] = field(default_factory=list)

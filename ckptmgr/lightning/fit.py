@@ -75,7 +75,7 @@ class Fit:
     def _check(self, source: Source) -> Tree:
         tree = self.core.state.aligned(source)
         if not adapts_checkpoints(self._trainer.lightning_module):
-            self.core.state.check(tree, source.location, whole=self.core.is_whole(source))
+            self.core.state.check(tree, source.location)
         return tree
 
     def _read(self, source: Source) -> tuple[Source, dict[str, Any], Tree]:
@@ -110,8 +110,12 @@ class Fit:
         is_own = "fit" in tree.get("loop", {})
         changed = core.check_settings(source.standing, tree, where) if is_own else set()
         tree |= Tree(optimizer=checkpoint.get("optimizer_states", []), scheduler=checkpoint.get("lr_schedulers", []))
+        if core.state.lacks_moments(source.tree):  # it could not be known before the optimizers were made
+            loader = Loader(to_devices=True)
+            tree["optimizer"] = core.state.request_training(core.state.aligned(source), loader, where)["optimizer"]
+            loader.read()
         if not settings.replaces_optimizer(changed):
-            core.state.match(tree, where, whole=core.is_whole(source))
+            core.state.match(tree, where, whole=True)
         self._internals.restore_loops(checkpoint)
         core.state.load_training(tree, where, changed)
         core.loss = tree.get("loss")
@@ -156,6 +160,7 @@ class Fit:
                 name: value for name, value in _scalars(trainer.callback_metrics).items() if name not in training
             }
             core.report(metrics, "ema" if ema or has_averaging(trainer) else "live", validation=True)
+            core.scores.unjudged = core.ranks.training.agree(core.scores.unjudged, any)  # one rank alone may log
         return outputs
 
     def _batch_end(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:

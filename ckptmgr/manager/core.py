@@ -13,7 +13,7 @@ from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.engine.snapshot import Snapshot
 from ckptmgr.engine.staging import Staging
-from ckptmgr.errors import CheckpointError, OptionError, StorageError
+from ckptmgr.errors import CheckpointError, OptionError, RankError, StorageError, listed
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
 from ckptmgr.manager import settings
@@ -37,6 +37,20 @@ Result = TypeVar("Result")
 def join_ranks(options: Options) -> Ranks:
     # A rank that is retrying a write may keep the others waiting for its longest pause, and for the write itself.
     return Ranks(write_timeout=options.retry_minutes * 60 + 180)
+
+
+def _held_elsewhere(names: list[tuple[str, ...]]) -> list[set[str]]:
+    stages = set(names)
+    everything = set().union(*stages)
+    rest = {stage: everything.difference(stage) for stage in stages}
+    return [rest[stage] for stage in names]
+
+
+def _all_have_room(reports: list[tuple[int, bool]]) -> bool:
+    """The step names the checkpoint's directory, so ranks that disagree about it would write to different ones."""
+    if len(steps := {step for step, _ in reports}) > 1:
+        raise RankError(f"The ranks are at different steps ({listed(sorted(steps))}), and must all take the same.")
+    return all(room for _, room in reports)
 
 
 class Checkpointer:
@@ -98,18 +112,12 @@ class Checkpointer:
             self.scores.borrowed = source.tree.get("loop", {}).get("borrowed_best", True)
             return read(source)
 
-        result = self.claim.restore(
-            check, read_and_note, lambda source: self.state.initialise(source, whole=self.ranks.size == 1)
-        )
+        self.state.elsewhere = self.ranks.training.exchange(tuple(self.state.weights.live()), _held_elsewhere)
+        result = self.claim.restore(check, read_and_note, self.state.initialise)
         self.restored = True
         if parent := self.claim.parent:
             self.step, self.epoch, self.saver.last = parent.step, parent.epoch, parent
         return result
-
-    def is_whole(self, source: Source) -> bool:
-        """Whether the source must hold no more than this rank does. A pipeline stage may take a part."""
-        own = source.checkpoint is not None and source.checkpoint.store.split()[0].url == self.claim.store.url
-        return self.ranks.size == 1 or (own and getattr(source.standing, "world_size", 1) == self.ranks.size)
 
     def check_settings(self, standing: Standing, tree: Tree, where: str) -> set[str]:
         """The settings that differ with leave. A foreign source has none to compare."""
@@ -172,6 +180,7 @@ class Checkpointer:
         return False
 
     def _judge(self, epoch: int) -> Best | None:
+        self.ranks.meet()
         followed = self.scores.monitor
         best = self.scores.judge(self.step, epoch)
         if followed not in (None, self.scores.monitor):
@@ -214,7 +223,8 @@ class Checkpointer:
         began = time.perf_counter()
         channel, saver = self.ranks.training, self.saver
         self._owed, self._refused_step = reason, self.step
-        if not channel.agree(channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best))), all):
+        room = channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best)))
+        if not channel.agree((self.step, room), _all_have_room):
             return
         self.scores.to_beat = best.value if best else saver.best.value if saver.best else None
         self._release_guards()

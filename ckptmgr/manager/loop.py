@@ -170,7 +170,7 @@ class CheckpointManager:
 
     def _check(self, source: Source) -> tuple[Tree, set[str]]:
         core, tree = self._core, self._core.state.aligned(source)
-        core.state.check(tree, source.location, whole=core.is_whole(source))
+        core.state.check(tree, source.location)
         for key in self._extra.keys() & tree.get("extra", {}).keys():
             extras.check_fit(key, self._extra[key], tree["extra"][key], source.location)
         return tree, core.check_settings(source.standing, tree, source.location)

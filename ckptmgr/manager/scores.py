@@ -74,8 +74,11 @@ class Scores:
         return self._options.default_monitor(reported)
 
     def judge(self, step: int, epoch: int) -> Best | None:
-        """The new best, if this step has earned one. Every rank calls this, and rank 0's metrics decide."""
-        score = self._channel.lead(self._score) if self._channel.size > 1 else self._score()
+        """The new best, if this step has earned one. Every rank calls this, and the first with a score decides."""
+        own = self._score()
+        score = self._channel.agree(own, lambda scores: next(filter(None, scores), None))
+        if score and not own:  # only the last stage of a pipeline knows the loss
+            self.report(step, {score[0]: score[1]}, score[2])
         self.unjudged = False
         if score is None:
             return None

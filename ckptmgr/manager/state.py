@@ -15,7 +15,7 @@ from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import under_live_names
 from ckptmgr.log import log
 from ckptmgr.manager import settings
-from ckptmgr.training import modules
+from ckptmgr.training import ddp, modules
 from ckptmgr.training.ema import EMA
 from ckptmgr.training.guard import has_aliases
 from ckptmgr.training.optimizers import Tracked, request_state
@@ -34,6 +34,8 @@ class TrainingState:
         self.scaler: Any = None
         self.data_parallel: Any = model
         """The DistributedDataParallel around the model, if there is one."""
+        self.elsewhere: set[str] = set()
+        """The weights that only other ranks hold, as pipeline stages do."""
         self.scored_buffers: dict[str, Tensor] = {}
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
         self._initially_trainable = {name: p.requires_grad for name, p in self._parameters(self.weights.live()).items()}
@@ -63,6 +65,8 @@ class TrainingState:
                 name: p.requires_grad for name, p in parameters.items() if p.requires_grad != initial.get(name)
             },
             "modules": modules.capture(self.model),
+            "ddp": ddp.capture(self.data_parallel),
+            "optimizer_shares": [tracked.share for tracked in self.optimizers],
         }
         tree = Tree(model=live | self.scored_buffers if as_scored else live)
         if self.ema:
@@ -131,7 +135,24 @@ class TrainingState:
         # A communication hook may be local SGD's, under which the replicas drift apart.
         return not wrapper._comm_hooks and wrapper.process_group.size() == torch.distributed.get_world_size()
 
+    def lacks_moments(self, tree: Tree) -> bool:
+        """Whether this rank needs optimizer state that another rank held when the tree was saved."""
+        shares = tree.get("loop", {}).get("optimizer_shares", ())
+        return any(
+            saved is not None and (tracked.share is None or not {*tracked.share} <= {*saved})
+            for tracked, saved in zip(self.optimizers, shares, strict=False)
+        )
+
     def aligned(self, source: Source, *, weights_only: bool = False) -> Tree:
+        """This rank's part of the source's tree, however the ranks that saved it were laid out."""
+        if self.lacks_moments(source.tree) or not self.weights.live().keys() <= source.tree["model"].keys():
+            source.widen()
+        tree = self._under_own_names(source, weights_only=weights_only)
+        if self.elsewhere:
+            return tree | Tree(model={key: item for key, item in tree["model"].items() if key not in self.elsewhere})
+        return tree
+
+    def _under_own_names(self, source: Source, *, weights_only: bool) -> Tree:
         """The source's tree under this model's names, where one of the two holds the other as its network."""
         tree, live = Tree(model=source.scored_weights()) if weights_only else source.tree, self.weights.live()
         if weights_only:
@@ -152,20 +173,19 @@ class TrainingState:
         result = tree | Tree(model=renamed(tree["model"]), parameter_names=[])
         return result | Tree(ema=renamed(tree["ema"])) if "ema" in tree else result
 
-    def initialise(self, source: Source, *, whole: bool) -> None:
+    def initialise(self, source: Source) -> None:
         """Take the source's weights alone."""
         tree, loader = self.aligned(source, weights_only=True), Loader()
-        self.weights.check(tree["model"], source.location, whole=whole)
+        self.weights.check(tree["model"], source.location)
         weights = self.request_weights(tree, loader, source.location)
         loader.read()
         self.finish_weights(tree, weights)
 
-    def check(self, tree: Tree, where: str, *, whole: bool = True) -> None:
-        """Without `whole`, the tree is that of several ranks, and this one may hold a part of it."""
-        self.weights.check(tree["model"], where, whole=whole)
+    def check(self, tree: Tree, where: str) -> None:
+        self.weights.check(tree["model"], where)
         if self.ema and "ema" in tree:
             self.ema.check(tree["ema"], where)
-        self.match(tree, where, whole=whole)
+        self.match(tree, where, whole=True)
 
     def match(self, tree: Tree, where: str, *, whole: bool) -> list[dict[int, Tensor]]:
         stored = tree.get("optimizer", [])
@@ -175,7 +195,7 @@ class TrainingState:
         known = parameters | self._name_parameters(parameters)[1]
         names: Sequence[Any] = tree.get("parameter_names") or [None] * len(stored)
         return [
-            tracked.match(state, its_names, known, where, whole=whole)
+            tracked.match(state, its_names, known, where, whole=whole and not self.elsewhere)
             for tracked, state, its_names in zip(self.optimizers, stored, names, strict=False)
         ]
 
@@ -265,6 +285,7 @@ class TrainingState:
                 parameters[name].requires_grad_(trainable)
         for tracked, steps in zip(self.optimizers, loop["steps"], strict=False):
             tracked.steps = steps
+        ddp.restore(self.data_parallel, loop.get("ddp", ()))
         for matched, gradients in zip(self._gradients_of, loop["gradients"], strict=False):
             for position, gradient in gradients.items():
                 if position in matched:

@@ -62,6 +62,11 @@ class Tracked:
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
+    @property
+    def share(self) -> list[int] | None:
+        """The positions whose state this rank holds, if other ranks hold the rest."""
+        return None if self.holder is self.optimizer else list(self._held(dict(enumerate(self.parameters))))
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -85,7 +90,7 @@ class Tracked:
             for probe, (used, version) in zip(self._probes, self._used, strict=True)
         ):
             return {}
-        return {i: parameter.grad for i, parameter in enumerate(self.parameters) if parameter.grad is not None}
+        return {i: _gradient(parameter) for i, parameter in enumerate(self.parameters) if parameter.grad is not None}
 
     def state_dict(self) -> dict[str, Any]:
         if self.holder is self.optimizer:
@@ -188,7 +193,16 @@ def _require_shapes(state: Mapping[Any, Any], placed: Mapping[int, Tensor], wher
 
 
 def _any(gradient: Tensor) -> bool:
-    return is_distributed(gradient) or gradient.is_sparse or bool(gradient.any())
+    if is_distributed(gradient):  # all of its ranks must save it, or none
+        return bool(gradient.abs().sum().full_tensor())  # type: ignore[attr-defined]
+    return gradient.is_sparse or bool(gradient.any())
+
+
+def _gradient(parameter: Any) -> Any:
+    """Tensor parallelism leaves some gradients as terms of a sum over ranks, which no box describes."""
+    gradient = parameter.grad
+    unsummed = is_distributed(gradient) and any(placement.is_partial() for placement in gradient.placements)
+    return gradient.redistribute(placements=parameter.placements) if unsummed else gradient
 
 
 def request_state(
