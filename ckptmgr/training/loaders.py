@@ -15,9 +15,11 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ckptmgr.training import rng
 from ckptmgr.training.draws import Draws, Indices
+from ckptmgr.training.signals import starting_workers
 from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
 
 Loader = DataLoader[Any]
+_MAX_REMEMBERED = 64  # a loop may make a loader for each step
 _stock_iter = DataLoader.__iter__
 _watching: list["weakref.ref[Loaders]"] = []
 
@@ -120,7 +122,10 @@ class Carried:
         states = states or self._awaited or [{} for _ in range(loader.num_workers if followed else 0)]
         hooks, self._awaited = InWorker(loader.worker_init_fn, loader.collate_fn, states), None
         collate = hooks.collate if followed else loader.collate_fn
-        with _replaced(loader, indices, worker_init_fn=hooks.init, collate_fn=collate):
+        with (
+            _replaced(loader, indices, worker_init_fn=hooks.init, collate_fn=collate),
+            starting_workers(loader.multiprocessing_context),
+        ):
             iterator = _own_iter(loader)
         if followed:
             Workers(states).attach(iterator)
@@ -186,6 +191,8 @@ class Loaders:
         for carried in self._carried.values():
             if carried.loader() is loader:
                 return carried
+        if len(self._carried) > _MAX_REMEMBERED:
+            self._carried = {key: item for key, item in self._carried.items() if item.loader() is not None}
         kinds = (type(loader.dataset).__name__, length(loader.dataset), type(loader.sampler).__name__)
         kind = " ".join(map(str, (*kinds, loader.batch_size, loader.drop_last)))
         keys = (f"{kind} {number}" for number in range(len(self._carried) + 1))

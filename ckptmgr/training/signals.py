@@ -1,10 +1,14 @@
 """Stop signals, which only set a flag, so that training stops where its state is whole."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from types import FrameType
 from typing import Any
 
@@ -12,6 +16,7 @@ from ckptmgr.log import log
 from ckptmgr.threads import spawn
 
 WARNING_SIGNAL: int | None = getattr(signal, "SIGUSR1", None)
+_STOPS = {number for number in (signal.SIGTERM, signal.SIGINT, WARNING_SIGNAL) if number}
 
 
 class StopSignals:
@@ -21,6 +26,7 @@ class StopSignals:
         self.requeue_on = requeue_on
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
+        self._interrupted = False
 
     def listen(self) -> None:
         if self._previous or threading.current_thread() is not threading.main_thread():
@@ -44,13 +50,16 @@ class StopSignals:
             signal.signal(number, previous)
             signal.raise_signal(number)
             return
-        if number == signal.SIGINT == self.received:
+        if number == signal.SIGINT and self._interrupted:
             raise KeyboardInterrupt
-        if not self.received:
-            self.received = number
+        self._interrupted |= number == signal.SIGINT
+        if not self.received or number == signal.SIGINT:
+            self.received = self.received or number
+            overlook_dead_workers()
             again = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
-            # The signal may have interrupted a write to sys.stderr, which cannot be entered twice.
-            os.write(2, f"\nckptmgr: {signal.Signals(number).name}. Saving at the next step.{again}\n".encode())
+            # The signal may have interrupted a write to sys.stderr, which cannot be entered twice, or ended its reader.
+            with suppress(OSError):
+                os.write(2, f"\nckptmgr: {signal.Signals(number).name}. Saving at the next step.{again}\n".encode())
         if callable(previous) and previous is not signal.default_int_handler:
             previous(number, frame)
 
@@ -62,18 +71,37 @@ def _is_ours(handler: object) -> bool:
 def overlook_dead_workers() -> None:
     """torch raises wherever the main thread happens to be when a loader worker dies, which would spoil the save."""
     if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        handler = signal.getsignal(signal.SIGCHLD)
+        if getattr(handler, "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
+@contextmanager
+def starting_workers(context: Any) -> Iterator[None]:
+    """Workers inherit blocked signals, which covers them until they reach `outlast_stop_signals`."""
+    method = (context or multiprocessing).get_start_method()
+    if sys.platform != "linux" or method == "forkserver":  # the server would hand them on to all its later children
+        yield
+        return
+    if method == "spawn":
+        resource_tracker.ensure_running()  # its start unblocks them
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def outlast_stop_signals() -> None:
     """In a loader worker: a signal to the whole job must not end it before the trainer has reached a boundary."""
-    for number in filter(None, (signal.SIGINT, WARNING_SIGNAL)):
+    inherited = {number for number in signal.valid_signals() if _is_ours(signal.getsignal(number))}
+    for number in (_STOPS | inherited) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and (trainer := multiprocessing.parent_process()):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
         def obey_the_parent() -> None:
-            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer.pid:
                 pass
             os._exit(0)
 
