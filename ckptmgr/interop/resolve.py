@@ -15,8 +15,10 @@ from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.run import Checkpoint, Listing, Run
+from ckptmgr.run.checkpoint import PRUNED
 from ckptmgr.run.listing import enclosing_checkpoint
 from ckptmgr.run.records import FILES, MANIFEST, TENSORS
+from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import Location, StorageOptions, Store, open_store
 
 SourceLike = Location | Run | Checkpoint
@@ -49,7 +51,7 @@ def use_source(
         except DamagedError as error:
             if (earlier := next(candidates, None)) is None:
                 raise
-            log.warning("%s. Using the checkpoint before.", error)
+            log.warning("%s. Using %s.", error, "a newer one" if PRUNED in str(error) else "the checkpoint before")
             candidate = earlier
 
 
@@ -97,14 +99,17 @@ def _in_folder(folder: Folder, which: str | int) -> Iterator[Candidate]:
         yield from (partial(_chosen_in, item, which) for item in folder.newest_first(without=chosen.location))
 
 
-def _in_run(run: Listing, which: str | int) -> Iterator[Candidate]:
-    chosen = run.select(which)
-    checkpoints = [chosen]
+def _in_run(run: Listing, which: str | int, chances: int = 3) -> Iterator[Candidate]:
+    chosen, earlier = run.select(which), []
     if which == "last" or (which == "release" and not chosen.manifest.scored):
-        checkpoints += [item for item in reversed(run.current) if item.order < chosen.order and not item.diverged]
+        earlier = [item for item in reversed(run.current) if item.order < chosen.order and not item.diverged]
         for problem in run.unreadable_after(chosen.order):
             log.warning("%s. Using the checkpoint before.", problem)
-    return (partial(open_checkpoint, checkpoint) for checkpoint in checkpoints)
+    yield partial(open_checkpoint, chosen)
+    if not is_gone(chosen):
+        yield from (partial(open_checkpoint, checkpoint) for checkpoint in earlier)
+    elif chances and not isinstance(which, int):  # a live writer has replaced it
+        yield from _in_run(Listing.read(run.store), which, chances - 1)
 
 
 def _chosen_in(source: Source, which: str | int, name: str = "") -> Source:

@@ -20,17 +20,17 @@ from ckptmgr.manager.mirror import Mirror
 from ckptmgr.manager.target import Request, Target
 from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint, Listing
-from ckptmgr.run.history import STARTS, read_history
+from ckptmgr.run.history import STARTS
 from ckptmgr.run.launch import remember
 from ckptmgr.run.listing import counts, enclosing_checkpoint, order_in_name
-from ckptmgr.run.records import MANIFEST, Event, Manifest, Order, seal
+from ckptmgr.run.records import MANIFEST, WITHIN_A_STEP, Event, Manifest, Order, seal
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import open_store, reporting
+from ckptmgr.threads import spawn
 
 Result = TypeVar("Result")
-WITHIN_A_STEP = "best, within a step"
-"""The reason of a save that had to be made in the middle of a step, and from which a resume is not exact."""
 _VISIBLE_SECONDS = 10
+_HISTORY_SECONDS = 30
 
 
 class Claim:
@@ -70,7 +70,7 @@ class Claim:
 
     def _is_used(self) -> bool:
         listings = [Listing.read(self.store), *([self._mirror.listing()] if self._mirror else [])]
-        return any(listing.checkpoints or listing.unreadable for listing in listings)
+        return any(listing.is_used for listing in listings)
 
     def _see(self, claim: str, token: bytes) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS
@@ -91,10 +91,11 @@ class Claim:
         if self._mirror:
             self._fetch_from_mirror(self._mirror)
         listing = self._listing = Listing.read(self.store)
-        record = listing.start or (listing.current[-1].manifest if listing.current else None)
-        recorded, request = record.requests if record else (), self._target.request
+        # Both, because a start that is damaged or gone must not make a restart roll back again.
+        records = [listing.start, listing.checkpoints[-1].manifest if listing.checkpoints else None]
+        recorded, request = [key for record in records if record for key in record.requests], self._target.request
         self._requests = tuple(dict.fromkeys([*recorded, *filter(None, [request.key, self._target.overridden])]))
-        used = bool(listing.checkpoints or listing.unreadable)
+        used = listing.is_used and not (request.is_source and request.key in recorded and _is_half_imported(listing))
         if request.key is None or (request.key in recorded and used):
             return Request("auto")
         if request.is_source and not request.weights_only:
@@ -238,10 +239,9 @@ class Claim:
         diverged = [f"{item.store} has diverged" for item in listing.current if item.diverged and item.order > newest]
         problems = [*listing.unreadable_after(newest), *diverged, *missing]
         if not usable:
-            saved_before = listing.unfinished and any(event.kind == "save" for event in read_history(self.store))
             if listing.checkpoints and not listing.current:
                 listing.select("last")
-            if listing.checkpoints or listing.unreadable or saved_before:
+            if listing.is_used:
                 raise DamagedError(
                     f"{self.store} has no usable checkpoint, and is not started afresh: {listed(problems)}."
                 )
@@ -260,7 +260,7 @@ class Claim:
 
     def _begin(self, *, restored: bool = True) -> None:
         listing, keep = self._listing, self.options.keep
-        if not restored and (listing.checkpoints or listing.unreadable):
+        if not restored and listing.is_used:
             raise InUseError(
                 f"{self.store} already holds a run. Call restore() to continue it, or name another directory."
             )
@@ -293,7 +293,8 @@ class Claim:
             order = self.writer.kept[-1].order if self.writer.kept else (0, 0)
             order = max(order, (self.generation, 0))
             end = Event(kind="end", order=order, created=time.time(), step=step, reason=reason)
-            self.writer.history.add(*(replace(score, order=order) for score in scores), end)
+            events = [*(replace(score, order=order) for score in scores), end]
+            spawn(partial(self.writer.history.add, *events)).join(_HISTORY_SECONDS)  # the store may have stalled
 
     def drain_mirror(self) -> None:
         if self._mirror and self.begun:
@@ -306,3 +307,10 @@ class Claim:
             self._mirror = None
         if not self._channel.rank:
             self.writer.unlock()
+
+
+def _is_half_imported(listing: Listing) -> bool:
+    """Whether the run holds only a source that was taken in, and not yet the best that was to follow it."""
+    manifests = [item.manifest for item in listing.checkpoints]
+    waiting = [item for item in manifests if item.reason == "import" and item.best and item.best.order]
+    return bool(waiting) and waiting == manifests and listing.best is None

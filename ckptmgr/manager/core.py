@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -138,7 +139,7 @@ class Checkpointer:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
-        self._counted_step, self._saved_at = self.step, time.monotonic()
+        self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
         self.signals.listen()
         self.loaders.watch()
 
@@ -242,7 +243,7 @@ class Checkpointer:
         try:
             if snapshot.streaming:
                 saver.submit(save)
-                snapshot.stream(max(saver.patience, 60))
+                snapshot.stream(saver.streaming_patience)
             else:
                 snapshot.take()
                 if "optimizer" in deferred:
@@ -332,12 +333,13 @@ class Checkpointer:
         self.end("signal")
         self.close()
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str | None) -> None:
         self._ended = reason
 
     def publish(self, destination: Any = None, **options: Any) -> str:
         options.setdefault("storage_options", self.options.storage_options)
-        return self.ranks.training.lead(lambda: publish(self.claim.store.url, destination, **options))
+        action = partial(publish, self.claim.store.url, destination, **options)
+        return action() if self.closed else self.ranks.training.lead(action)
 
     def close(self, *, failed: bool = False) -> None:
         """Finish the save in flight and let go of the run. After a stop signal, exit.

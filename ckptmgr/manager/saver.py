@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,12 +20,13 @@ from ckptmgr.manager.claim import Claim
 from ckptmgr.run.checkpoint import Checkpoint
 from ckptmgr.run.listing import checkpoint_name
 from ckptmgr.run.records import Best, Event, Manifest, Order, Standing
-from ckptmgr.run.writer import delete, write_file_table
+from ckptmgr.run.writer import write_file_table
 from ckptmgr.storage import reporting
 from ckptmgr.threads import spawn
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _STALL_SECONDS = 60.0
+_GRACE_SECONDS = 10.0
 _LAST_TRIES = 3
 _POLL = 0.05
 _IMPORT_ATTEMPTS = 2  # an imported source and its best
@@ -68,6 +68,7 @@ class Saver:
         """Whether something has changed a tensor behind our back while it was being copied."""
         self._error: Exception | None = None
         self._failing_since = math.inf
+        self._displaceable_from = 0.0
         self._stall_reported = False
         self._attempts = 0
         self._recent: deque[Earlier] = deque(maxlen=2)
@@ -84,10 +85,22 @@ class Saver:
         return self.save is not None and self.save.done.is_set() and self.save.committed is None
 
     @property
+    def failing(self) -> bool:
+        """Whether the save in flight has failed at least once."""
+        return self.save is not None and self.busy and self.save.failures > 0
+
+    @property
     def hopeless(self) -> bool:
-        if self._is_fatal or time.monotonic() - self._failing_since > self.patience:
-            return True
-        return self._stalled() and self._silence() > self.patience
+        return self._is_fatal or time.monotonic() - self._failing_since > self.patience or self._stalled_for_good()
+
+    @property
+    def streaming_patience(self) -> float:
+        """How long training stands still for one shard. If that was too short, the store is slow and gets longer."""
+        return max(self.patience, _STALL_SECONDS) if isinstance(self._error, SpoiledError) else self._stall_seconds
+
+    @property
+    def _stall_seconds(self) -> float:
+        return min(self.patience or _STALL_SECONDS, _STALL_SECONDS)
 
     @property
     def _is_fatal(self) -> bool:
@@ -97,11 +110,21 @@ class Saver:
         return time.monotonic() - self.save.active if self.save and self.busy else 0.0
 
     def _stalled(self) -> bool:
-        stalled = self._silence() > min(self.patience or _STALL_SECONDS, _STALL_SECONDS)
+        stalled = self._silence() > self._stall_seconds
         if stalled and not self._stall_reported:
             log.error("%s has not answered for %.0f s.", self._claim.store, self._silence())
         self._stall_reported = stalled
         return stalled
+
+    def _stalled_for_good(self) -> bool:
+        if self.save and self._stalled() and self._silence() > self.patience:
+            # It may be this process that was away: Ctrl-Z and schedulers suspend jobs, and the clock runs on.
+            self.save.done.wait(min(self.patience, _GRACE_SECONDS))
+        return self._stalled() and self._silence() > self.patience
+
+    def _pause(self) -> float:
+        """As long as the store has been failing, which doubles it each time."""
+        return min(_FIRST_PAUSE + max(time.monotonic() - self._failing_since, 0), _LONGEST_PAUSE)
 
     def error(self) -> CheckpointError:
         if self._is_fatal:
@@ -120,16 +143,19 @@ class Saver:
     def make_room(self, *, must: bool, best: bool) -> bool:
         """Wait until the buffers are free, but not for a store in trouble unless we `must`.
 
-        A save that has failed gives way to a newer one, though a best only to a better.
+        A save that has failed gives way to a newer one, though a best only to a better. Frequent saves back off too.
         """
         while (save := self.save) and not save.done.is_set():
-            if save.failures and save.best and not best:
+            if save.failures and (
+                (save.best and not best) or (not must and time.monotonic() < self._displaceable_from)
+            ):
                 return False
             if save.failures:
+                self._displaceable_from = time.monotonic() + self._pause()
                 self.cancel()
             if not must and (save.failures or self._stalled()):
-                return save.done.wait(_POLL)
-            if not save.done.wait(_POLL) and self._stalled() and self._silence() > self.patience:
+                return bool(save.failures) and save.done.wait(_POLL)
+            if not save.done.wait(_POLL) and self._stalled_for_good():
                 raise self.error()
         if self._is_fatal:
             raise self.error()
@@ -146,7 +172,9 @@ class Saver:
         if save := self.save:
             limit, hurried = save.failures + _LAST_TRIES, -math.inf
             while not save.done.wait(_POLL):
-                if save.failures >= limit or (self._stalled() and self._silence() > self.patience):
+                if save.committed and self._stalled():  # only the pruning is stuck
+                    return
+                if save.failures >= limit or (not save.committed and self._stalled_for_good()):
                     raise self.error()
                 if save.failures and time.monotonic() - hurried > _FIRST_PAUSE:
                     hurried = time.monotonic()
@@ -167,7 +195,8 @@ class Saver:
     def _attempt(self, save: Save) -> bool:
         self._attempts += 1
         order = (self._claim.generation, self._attempts + (_IMPORT_ATTEMPTS if self._claim.imported else 0))
-        directory = self._claim.store / checkpoint_name(save.standing.step, order)
+        name = checkpoint_name(save.standing.step, order)
+        directory = self._claim.store / name
 
         def answered() -> None:
             save.active = time.monotonic()
@@ -189,15 +218,15 @@ class Saver:
             self._note_failure(save, error)
             if not self._channel.rank and not isinstance(error, InUseError):
                 answered()
-                with suppress(Exception):  # the next writer clears what is left
-                    delete(directory)
+                self._claim.writer.abandon(name)
             save.active = math.inf
             save.failures += 1
             return False
         self._recent.append(Earlier(directory, set(written.files)))
         self._error, self._failing_since = None, math.inf
         self.best, save.committed = manifest.best, Checkpoint(directory, manifest)
-        self.last = save.committed
+        if not manifest.diverged or self.last is None or self.last.diverged:
+            self.last = save.committed
         self.best_path = directory.url if event.best else self.best_path
         self.commits.append((save.committed, event))
         if not self._channel.rank:
@@ -256,8 +285,7 @@ class Saver:
         if self._is_fatal:
             return False
         if not save.cancelled:
-            pause = _FIRST_PAUSE + (time.monotonic() - self._failing_since)  # which doubles the pause each time
-            save.wake.wait(min(pause, _LONGEST_PAUSE))
+            save.wake.wait(self._pause())
             save.wake.clear()
         return self._channel.agree(save.snapshot.repeatable and not save.cancelled, all)
 

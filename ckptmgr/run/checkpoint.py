@@ -26,6 +26,7 @@ from ckptmgr.threads import parallel_map
 
 Progress = Callable[[int], None]
 """Called, from any thread, with the number of bytes just finished."""
+PRUNED = "was pruned or removed while it was being read"
 
 
 class Scratch:
@@ -147,5 +148,5 @@ class Checkpoint:
 
     def _missing(self, file: File) -> DamagedError:
         if MANIFEST not in self.store.list():
-            return DamagedError(f"{self.store} was pruned or removed while it was being read")
+            return DamagedError(f"{self.store} {PRUNED}")
         return DamagedError(f"{self.store}/{file.name} is missing")

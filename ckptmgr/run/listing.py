@@ -11,7 +11,8 @@ from ckptmgr.run.records import MANIFEST, Event, Lineage, Order, Start
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.threads import parallel_map
 
-_NAME = re.compile(r"step-\d+-(\d+)\.(\d+)")
+_NAME = re.compile(r"step-[0-9]+-([0-9]{1,18})\.([0-9]{1,18})")
+_RESCANS = 3
 
 
 def checkpoint_name(step: int, order: Order) -> str:
@@ -46,30 +47,35 @@ class Listing:
     @classmethod
     def read(cls, store: Store) -> "Listing":
         with reporting(f"list {store}"):
-            while (listing := cls._scan(store)) is None:
-                pass
+            scans = 0
+            while (listing := cls._scan(store, settle_for_any=scans >= _RESCANS)) is None:
+                scans += 1
             return listing
 
     @classmethod
-    def _scan(cls, store: Store) -> "Listing | None":
+    def _scan(cls, store: Store, *, settle_for_any: bool) -> "Listing | None":
         def open_one(name: str) -> Checkpoint | DamagedError | None:
             try:
                 return Checkpoint.open(store / name)
             except (FileNotFoundError, IsADirectoryError):
                 return None
+            except PermissionError:
+                if order_in_name(name):
+                    raise
+                return None  # somebody else's, such as lost+found
             except DamagedError as error:
                 return error
 
         def directories() -> list[str]:
-            return sorted(name for name, size in store.list().items() if size is None and name != "lost+found")
+            return sorted(name for name, size in store.list().items() if size is None)
 
         names = directories()
         threads = 1 if isinstance(store, LocalStore) else store.threads
         found = dict(zip(names, parallel_map(open_one, names, threads), strict=True))
         unfinished = [name for name, item in found.items() if item is None and order_in_name(name)]
         opened = [item for item in found.values() if isinstance(item, Checkpoint)]
-        if unfinished and not opened and directories() != names:
-            return None  # a live writer replaced every checkpoint while we looked
+        if unfinished and not (opened and settle_for_any) and directories() != names:
+            return None  # a live writer may have replaced the newest checkpoints while we looked
         unreadable = {
             name: str(item) for name, item in found.items() if isinstance(item, DamagedError) and order_in_name(name)
         }
@@ -91,6 +97,15 @@ class Listing:
     @property
     def current(self) -> list[Checkpoint]:
         return [item for item in self.checkpoints if not item.set_aside]
+
+    @property
+    def is_used(self) -> bool:
+        """Whether anything has been committed here that is not wholly gone, if only a checkpoint without manifest."""
+        if self.checkpoints or self.unreadable or not self.unfinished:
+            return bool(self.checkpoints or self.unreadable)
+        with reporting(f"read the history of {self.store}"):
+            committed = {event.order for event in read_history(self.store) if event.kind == "save"}
+        return any(order_in_name(name) in committed for name in self.unfinished)
 
     @property
     def last(self) -> Checkpoint | None:

@@ -1,30 +1,39 @@
 """The one writer of a run: claiming it, committing checkpoints and deleting them."""
 
+import os
 import secrets
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
-from ckptmgr.errors import InUseError
+from ckptmgr.errors import DamagedError, InUseError, UnstorableError
 from ckptmgr.log import log
 from ckptmgr.run.checkpoint import Checkpoint
-from ckptmgr.run.history import STARTS, HistoryWriter, numbered
+from ckptmgr.run.history import HISTORY, STARTS, HistoryWriter, numbered
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing, is_original, order_in_name
-from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, Standing, Start, seal
-from ckptmgr.storage import Store, reporting
+from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, Standing, Start, seal, unseal
+from ckptmgr.storage import LocalStore, Store, reporting
+from ckptmgr.storage.local import TEMPORARY
 from ckptmgr.threads import parallel_map
 
 _CLAIM = ".claim"
+_MAX_GENERATION = 10**15
 
 
 def newest_generation(store: Store) -> int:
-    listing = Listing.read(store)
-    named = [order for name in (*listing.unreadable, *listing.unfinished) if (order := order_in_name(name))]
-    orders = named + [item.order for item in listing.checkpoints]
-    return max([0, *numbered(store / STARTS, _CLAIM), *(generation for generation, _ in orders)])
+    """Of any name too, so that a new attempt never lands in a directory that was copied here from another run."""
+    orders = [
+        *filter(None, map(order_in_name, store.list())),
+        *(item.order for item in Listing.read(store).checkpoints),
+    ]
+    newest = max([0, *numbered(store / STARTS, _CLAIM), *(generation for generation, _ in orders)])
+    if newest > _MAX_GENERATION:
+        raise DamagedError(f"{store} holds a record of generation {newest}, which no writer has made.")
+    return newest
 
 
 def write_file_table(directory: Store, files: Iterable[File]) -> File:
@@ -35,6 +44,10 @@ def write_file_table(directory: Store, files: Iterable[File]) -> File:
 
 def delete(directory: Store) -> None:
     """The manifest goes first, so that a deletion cut short leaves debris and never a damaged checkpoint."""
+    if isinstance(directory, LocalStore) and os.path.islink(directory.url):  # what it leads to is not the run's
+        parent, name = directory.split()
+        parent.remove(name)
+        return
     names = [name for name, size in directory.list().items() if size is not None]
     if MANIFEST in names:
         directory.remove(MANIFEST)
@@ -53,6 +66,7 @@ class RunWriter:
         self.store = store
         self.token = secrets.token_hex(16).encode()
         self.kept: list[Checkpoint] = []
+        self._abandoned: list[str] = []
         with reporting(f"write to {store}", "Choose a directory that exists or can be made, and can be written."):
             (store / STARTS).create()
             self.unlock = store.lock()
@@ -97,9 +111,29 @@ class RunWriter:
             (self.store / STARTS).put(f"{self.generation:06d}.json", seal(start))
             listing = Listing.read(self.store)
             self.kept = listing.current
-            for name in listing.unfinished:
-                if (order_in_name(name) or (0, 0))[0] < self.generation:
-                    delete(self.store / name)
+        for name in listing.unfinished:
+            if (order_in_name(name) or (0, 0))[0] < self.generation:
+                self.abandon(name)
+        with self._tidying():
+            for records in (self.store / STARTS, self.store / HISTORY):
+                for name in records.list():
+                    if name.endswith(TEMPORARY):
+                        records.remove(name)
+
+    def abandon(self, name: str) -> None:
+        """Delete the directory of an attempt that failed or was cut short: now, or else after the next commit."""
+        try:
+            delete(self.store / name)
+        except Exception:
+            self._abandoned.append(name)
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        """What cannot be deleted must not stop the training."""
+        try:
+            yield
+        except Exception as error:
+            log.warning("Could not prune %s: %s", self.store, error)
 
     def manifest(self, standing: Standing, **fields: Any) -> Manifest:
         """A manifest for the next checkpoint of this writer."""
@@ -112,9 +146,13 @@ class RunWriter:
     def commit(self, manifest: Manifest) -> Checkpoint:
         """Make a checkpoint exist. Each of its other files has been written."""
         directory = self.store / manifest.name
+        try:
+            unseal(sealed := seal(manifest), Manifest, "its manifest")
+        except (DamagedError, ValueError) as error:
+            raise UnstorableError(f"Cannot save step {manifest.step}: {error}.") from error
         directory.sync()
         self.check_not_superseded()
-        directory.put(MANIFEST, seal(manifest))
+        directory.put(MANIFEST, sealed)
         checkpoint = Checkpoint(directory, manifest)
         self.kept = sorted([*self.kept, checkpoint], key=lambda item: item.order)
         return checkpoint
@@ -123,13 +161,14 @@ class RunWriter:
         """Apply the keep rules. A deletion that fails is tried again the next time."""
         reasons = keep.reasons([item.manifest for item in self.kept])
         doomed = [item for item in self.kept if item.order not in reasons and item.order not in spare]
-        try:
-            for checkpoint in filter(is_original, doomed):
+        for checkpoint in filter(is_original, doomed):
+            with self._tidying():
                 self.check_not_superseded()
                 delete(checkpoint.store)
                 self.kept = [item for item in self.kept if item is not checkpoint]
-        except Exception as error:
-            log.warning("Could not prune %s: %s", self.store, error)
+        abandoned, self._abandoned = self._abandoned, []
+        for name in abandoned:
+            self.abandon(name)
 
     def check_not_superseded(self) -> None:
         newest = max(numbered(self.store / STARTS, _CLAIM), default=0)
