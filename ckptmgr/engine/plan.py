@@ -1,5 +1,6 @@
 """Who writes which box to which shard: a pure function of what each rank holds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -7,11 +8,14 @@ from typing import NamedTuple
 import msgspec
 
 from ckptmgr.engine.boxes import Box
+from ckptmgr.errors import UnstorableError
 from ckptmgr.run.index import DTYPES, Part, Shard, StoredBox, TensorRecord
 
 SHARD_BYTES = 32 << 20
 _SHARD_PIECES = 20_000
 _PIECES_PER_REPLICA = 32  # replicas then differ by at most a sixteenth of their share
+# Every replica reads every other's share, a whole chunk at a time, so many ranks do not divide a few bytes.
+_FEW_REPLICAS, _LEAST_SHARE = 8, 1 << 20
 
 
 class Holding(NamedTuple):
@@ -44,11 +48,13 @@ class RankPlan(NamedTuple):
 def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int) -> tuple[bytes, list[RankPlan]]:
     """The part's index, and each rank's plan."""
     holders: dict[tuple[str, str, tuple[int, ...], Hashable], dict[Box, list[int]]] = {}
-    first_holder: dict[str, int] = {}
+    first_holder: dict[object, int] = {}
+    # An optimizer numbers its parameters, so two pipeline stages use one name for the state of different ones.
+    numbered = part == "optimizer"
     for rank, held in enumerate(holdings):
         for name, dtype, shape, box, identity in held:
             holders.setdefault((name, dtype, shape, identity), {}).setdefault(box, []).append(rank)
-            first_holder.setdefault(name, rank)
+            first_holder.setdefault((name, shape, identity) if numbered else name, rank)
 
     variants: dict[str, int] = defaultdict(int)
     for name, *_ in holders:
@@ -56,6 +62,11 @@ def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int
     records = []
     shared: dict[tuple[int, ...], list[tuple[TensorRecord, Box]]] = defaultdict(list)
     for (name, dtype, shape, _), boxes in holders.items():
+        if sum(box.volume for box in boxes) != math.prod(shape):
+            raise UnstorableError(
+                f"Cannot save {name}: the ranks' shards do not make up a tensor of the shape {list(shape)}. "
+                "Every rank of its mesh must hold it, under this name and with this shape."
+            )
         ranks = tuple(sorted(rank for group in boxes.values() for rank in group)) if variants[name] > 1 else None
         records.append(record := TensorRecord(name, dtype, shape, ranks, []))
         for box, group in boxes.items():
@@ -81,7 +92,7 @@ def _divide(
 ) -> None:
     """Share out the boxes that several ranks hold, in equal bytes, cut to fit a shard."""
     total = sum(box.volume * DTYPES[record.dtype].size for record, box in items)
-    count, done = len(replicas), 0
+    count, done = min(len(replicas), max(_FEW_REPLICAS, total // _LEAST_SHARE)), 0
     limit = shard_bytes if count == 1 else min(shard_bytes, max(total // count // _PIECES_PER_REPLICA, 256))
     for record, box in items:
         width, volume = DTYPES[record.dtype].size, box.volume

@@ -17,7 +17,7 @@ from ckptmgr.log import log
 
 def _wrappers(model: nn.Module) -> list[Any]:
     many = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)] if many else []
+    return [item for item in (model.modules() if many else [model]) if isinstance(item, DistributedDataParallel)]
 
 
 def capture(model: nn.Module) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Real gloo ranks on the loopback interface. They are forked, which spares each of them the imports."""
 
 import faulthandler
+import logging
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import wait
@@ -22,7 +24,7 @@ from support.exactness import assert_same, outcome
 from ckptmgr import Run
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
-_SECONDS = 200
+_SECONDS = 100
 
 
 class Exited(NamedTuple):
@@ -96,3 +98,15 @@ def check_every_resume(train, directory, *, every=1):
         assert 1 < len(happened) < len(expected), where
         assert_same(happened, expected[-len(happened) :], where)
         assert_same(outcome(run), outcome(whole), where)
+
+
+@contextmanager
+def logged(level):
+    """The list of what this rank logs from `level` up."""
+    messages, handler = [], logging.Handler(level)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("ckptmgr").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("ckptmgr").removeHandler(handler)
