@@ -1,6 +1,8 @@
 """Plain attributes that `on_train_epoch_start` sets, such as a temperature or a dataset's image size.
 
-A resume within an epoch does not fire that hook again, as it may have effects that must happen once.
+A resume within an epoch does not fire that hook again, as it may have effects that must happen once. So the
+rest of that epoch gets the values that the hook had set. They are then taken back, since one of them may be a flag that
+would keep the hook from setting up, in this process, something that we cannot restore.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,7 @@ class EpochAttributes:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._names: dict[str, set[str]] = {}
+        self._lent: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def _owners(self, loaders: Iterable[Any]) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -53,8 +56,18 @@ class EpochAttributes:
     def restore(self, saved: dict[str, dict[str, Any]], loaders: Iterable[Any]) -> None:
         owners = self._owners(loaders) if saved else {}
         for key in saved.keys() & owners.keys():
-            vars(owners[key]).update({name: value for name, value in saved[key].items() if type(value) in _PLAIN})
+            attributes = vars(owners[key])
+            for name, value in saved[key].items():
+                if name in attributes and (type(attributes[name]) not in _PLAIN or attributes[name] != value):
+                    self._lent.append((attributes, name, value, attributes[name]))
+                attributes[name] = value
             self._names[key] = set(saved[key])
+
+    def take_back(self) -> None:
+        while self._lent:
+            attributes, name, lent, own = self._lent.pop()
+            if attributes.get(name) is lent:
+                attributes[name] = own
 
 
 def _is_lightnings(callback: object) -> bool:

@@ -65,8 +65,6 @@ class LibreCheckpoint(ModelCheckpoint):
         self._ema, self._network, self._publish = _ema_settings(ema), network, publish
         if not isinstance(publish, bool):
             raise OptionError(f"publish must be True or False, not {publish!r}.")
-        if directory is not None and not (isinstance(directory, str | os.PathLike) and os.fspath(directory)):
-            raise OptionError(f"The run's directory must be a path or a URL, not {directory!r}.")
         self._intent = Intent(directory)
         self._name, self._has_fitted = run_name(self._intent.launch), False
         self.dirpath = self._run = self._intent.directory(self.options)

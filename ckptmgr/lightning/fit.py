@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from ckptmgr.engine.lazy import Loader
 from ckptmgr.errors import CheckpointError, StorageError

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ProgressBar, StochasticWeightAveraging
 
 from ckptmgr.engine.tree import Encoder
 from ckptmgr.errors import UnstorableError
@@ -88,8 +88,8 @@ class Position:
     def _train_start(self, fire_hooks: Callable[[], None]) -> None:
         fire_hooks()
         if self._resumed:
-            self._attributes.restore(self._saved["attributes"], self._loaders)
             if "data" in self._saved:
+                self._attributes.restore(self._saved["attributes"], self._loaders)
                 self._internals.skip_epoch_start(True)
                 return
             for cursor, state in zip(self._cursors, self._saved["streams"], strict=False):
@@ -98,6 +98,8 @@ class Position:
             self._arrive(self._resumed)
 
     def _epoch_start(self, fire_hooks: Callable[[], None]) -> None:
+        if not self._resumed:
+            self._attributes.take_back()
         with self._attributes.watching(self._loaders):
             fire_hooks()
         if self._resumed:
@@ -129,6 +131,9 @@ class Position:
 
     def _arrive(self, tree: Tree) -> None:
         core = self._core
+        averagers = [item for item in self._trainer.callbacks if isinstance(item, StochasticWeightAveraging)]
+        if any(item.state_dict()["latest_update_epoch"] >= 0 for item in averagers) and not core.ranks.rank:
+            log.warning("Not bit for bit: StochasticWeightAveraging starts its learning rate schedule anew.")
         self._internals.restore_logged(self._saved["logged"])
         core.state.load_loop(tree["loop"], modes=True)
         core.loaders.load(tree["loop"]["loaders"])

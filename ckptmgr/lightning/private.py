@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Callback, LearningRateFinder, Timer
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.loops.fit_loop import RestartStage
-from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from lightning.pytorch.utilities import CombinedLoader

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from ckptmgr.errors import OptionError
 from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.redact import redact_text
@@ -58,6 +59,8 @@ class Intent:
     _found_by_name: ClassVar[str | None] = None
 
     def __init__(self, directory: Location | None) -> None:
+        if directory is not None and not (isinstance(directory, str | os.PathLike) and os.fspath(directory)):
+            raise OptionError(f"The run's directory must be a path or a URL, not {directory!r}.")
         self.named = None if directory is None else os.fspath(directory)
         if self.named is not None and "://" not in self.named:
             self.named = open_store(self.named).url

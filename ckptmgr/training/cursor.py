@@ -65,6 +65,12 @@ class Cursor:
         self.batches += 1
         return batch
 
+    def remaining(self) -> Iterator[Any]:
+        """The rest of this pass, where `iter` would start another."""
+        for batch in self._iterator:
+            self.batches += 1
+            yield batch
+
     def release(self) -> None:
         """Let the workers go, unless they are persistent. The position stays."""
         self._iterator, self.last = iter(()), None
@@ -95,7 +101,7 @@ class Cursor:
         if between_passes is not None and self._keeps_own_place and not self._carried:
             self.iterable.load_state_dict(between_passes)
 
-    def position(self) -> Position:
+    def position(self, *, without_last: bool = False) -> Position:
         position = {
             "batches": self.batches,
             "surplus": self._surplus,
@@ -107,6 +113,8 @@ class Cursor:
             position["own"] = self.iterable.state_dict()
         elif self._carried and (workers := self._carried.workers):
             position |= {"round": workers.rounds[0], "fingerprints": list(workers.fingerprints)}
+        if without_last and self.batches and "own" not in position:
+            position |= {"batches": self.batches - 1, "fingerprints": None}
         return position
 
     def resume(self, position: Position, *, replay: bool = False) -> str | None:

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,6 +13,14 @@ import xxhash
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SEARCH_DEPTH, _SEARCH_WIDTH, _SEARCH_OBJECTS = 7, 64, 2000
+_EPOCH_COUNTS = ("epoch", "_epoch", "current_epoch")
+
+
+class _EpochCount(NamedTuple):
+    """Samplers and datasets that count their own passes seed each from the count, so it is treated as a generator."""
+
+    attributes: dict[str, Any]
+    name: str
 
 
 def capture() -> dict[str, Any]:
@@ -92,6 +100,8 @@ def get_state(generator: Any) -> Any:
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         return generator.getstate()
+    if isinstance(generator, _EpochCount):
+        return generator.attributes.get(generator.name)
     is_legacy = isinstance(generator, np.random.RandomState)
     return _without_arrays(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
 
@@ -107,6 +117,8 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, _EpochCount):
+        generator.attributes[generator.name] = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
@@ -136,6 +148,9 @@ def generators_in(**roots: object) -> dict[str, Any]:
             found[path] = value
         elif depth < _SEARCH_DEPTH and (children := _children(value)):
             seen.add(id(value))
+            if hasattr(value, "__dict__") and (hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")):
+                counts = (name for name in _EPOCH_COUNTS if type(vars(value).get(name)) is int)
+                found |= {f"{path}.{name}": _EpochCount(vars(value), name) for name in counts}
             waiting.extend((f"{path}.{key}", child, depth + 1) for key, child in children)
     return found
 

@@ -164,3 +164,27 @@ SETUPS = {
 def test_setups(tmp_path, name, caplog):
     check_every_resume(partial(train, **SETUPS[name]), tmp_path)
     assert "Not bit for bit" not in caplog.text
+
+
+def test_passes_without_epochs(tmp_path):
+    def by_steps(run, seed):
+        seed_all(seed)
+        model, loader, happened = network(), shuffled(), []
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (model(x) - y).square().mean()).backward()
+            return loss
+
+        with CheckpointManager(run, **objects, **EVERYTHING) if run else NoManager() as ckpt:
+            while scheduler.last_epoch < 3:
+                for i, (_, x, y) in ckpt.batches(loader):  # noqa: B007
+                    happened.append((i, optimizer.step(closure).item()))
+                happened.append(torch.rand(()).item())
+                scheduler.step()
+        return happened
+
+    check_every_resume(by_steps, tmp_path)

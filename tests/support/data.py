@@ -95,6 +95,18 @@ class LazySampler(Sampler):
             yield left.pop(int(torch.randint(len(left), ())))
 
 
+class CountingSampler(Sampler):
+    def __init__(self):
+        self.epoch = 0
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(16), 16))
+
+
 def shuffled(dataset=None, kind=DataLoader, **options):
     return kind(Points() if dataset is None else dataset, **{"batch_size": 4, "shuffle": True, **options})
 
@@ -104,6 +116,7 @@ LOADERS = {
     "generator": lambda: shuffled(generator=torch.Generator().manual_seed(torch.initial_seed() * 1000)),
     "own generator": lambda: shuffled(OwnGenerator()),
     "lazy sampler": lambda: DataLoader(Points(), 4, sampler=LazySampler()),
+    "sampler that counts epochs": lambda: DataLoader(Points(), 4, sampler=CountingSampler()),
     "stream": lambda: DataLoader(Stream(), 4),
     "stateful": lambda: shuffled(kind=StatefulDataLoader),
     "stateful stream": lambda: StatefulDataLoader(StatefulStream(), 4),
@@ -117,6 +130,9 @@ WORKER_LOADERS = {
     ),
     "workers with hidden state": lambda: shuffled(HiddenCounter(28), num_workers=2),
     "workers with lazy sampler": lambda: DataLoader(Points(), 2, sampler=LazySampler(), num_workers=2),
+    "persistent with a sampler that counts epochs": lambda: DataLoader(
+        Points(), 4, sampler=CountingSampler(), num_workers=2, persistent_workers=True
+    ),
     "stream with workers": lambda: DataLoader(Stream(), 4, num_workers=2),
     "persistent stream": lambda: DataLoader(Stream(), 4, num_workers=2, persistent_workers=True),
     "stateful with workers": lambda: shuffled(Points(28), StatefulDataLoader, num_workers=2),

@@ -1,0 +1,198 @@
+"""Where a plain loop is in its epochs and batches, and the way back there.
+
+A loop cannot be entered in the middle. On a resume within an epoch, the code before its batches runs again from the
+random state that it had, passes that were complete give nothing, and the saved state is then put back once more.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.interop.source import Tree
+from ckptmgr.log import log
+from ckptmgr.manager.core import Checkpointer
+from ckptmgr.manager.objects import Objects, Restored
+from ckptmgr.training import modules, rng
+from ckptmgr.training.cursor import Cursor
+from ckptmgr.training.loaders import is_ordinary, length
+
+
+@dataclass
+class _Epoch:
+    number: int
+    origin: dict[str, Any]
+    group_counts: list[int]
+    first_step: int
+    passes: int = 0
+    """How many calls of `batches` came before `cursor`, or have ended if there is none."""
+    cursor: Cursor | None = None
+    """The pass in progress, or the one that was left by `break`."""
+    in_pass: bool = False
+    step_at_fetch: int | None = None
+    """Set from when a batch is handed out until the loop asks for the next."""
+
+    def close_pass(self) -> None:
+        if self.cursor is not None:
+            self.cursor.finish()
+            self.cursor, self.passes = None, self.passes + 1
+
+
+class Epochs:
+    def __init__(self, core: Checkpointer, objects: Objects) -> None:
+        self._core, self._objects = core, objects
+        self.has_boundaries = False
+        """Whether the loop has shown that it will come to points where a save can be made."""
+        self._current: _Epoch | None = None
+        self._restored: Restored | None = None
+        self._passes_per_epoch = 1
+        self._counted_by_epochs = False
+
+    def resume(self, restored: Restored | None) -> None:
+        self._restored = restored
+        self._passes_per_epoch = restored.loop.get("passes_per_epoch", 1) if restored else 1
+
+    def up_to_date(self) -> Checkpointer:
+        """The checkpointer, told of the steps made since it was last asked for."""
+        core = self._core
+        if core.closed:
+            raise CheckpointError(f"The manager of {core.claim.store} has been closed.")
+        core.step = self._objects.step
+        if self._restored and not self._current and core.step != self._restored.source.standing.step:
+            self._restored = None  # the loop drives itself
+        return core
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the loop is going over what the checkpoint has already counted."""
+        return bool(self._restored and self._current)
+
+    @property
+    def in_a_batch(self) -> bool:
+        return bool(self._current and self._current.in_pass)
+
+    @property
+    def batches_are_done(self) -> bool:
+        """Whether the epoch has had as many whole passes as the one before."""
+        epoch = self._current
+        return bool(epoch and epoch.cursor is None and epoch.passes >= max(self._passes_per_epoch, 1))
+
+    def count_epoch_if_done(self, *, leaving: bool = False) -> None:
+        """A save after an epoch's last batches stands for the whole epoch, and so does one on `leaving` its loop."""
+        epoch, core = self._current, self._core
+        left = leaving and epoch and epoch.cursor is None and (epoch.passes or core.step > epoch.first_step)
+        if epoch and (self.batches_are_done or left) and core.epoch < epoch.number:
+            core.epoch, core.unsaved = epoch.number, True
+
+    def complete(self, tree: Tree) -> None:
+        epoch, loop = self._current, tree["loop"]
+        loop["passes_per_epoch"] = self._passes_per_epoch
+        if self._restored and "epoch" in self._restored.loop:
+            loop["epoch"] = self._restored.loop["epoch"]
+        elif (
+            epoch
+            and epoch.number > self._core.epoch
+            and (epoch.cursor is not None or self._core.step > epoch.first_step)
+        ):
+            # A batch that was handed out, and has left neither a step nor a gradient, is still to be trained on.
+            unused = (
+                self._objects.counts_steps and self._core.step == epoch.step_at_fetch and not any(loop["gradients"])
+            )
+            position = None if epoch.cursor is None else epoch.cursor.position(without_last=unused)
+            loop["epoch"] = {
+                "origin": epoch.origin,
+                "group_counts": epoch.group_counts,
+                "passes": epoch.passes,
+                "cursor": position,
+            }
+
+    def epochs(self, count: int) -> Iterator[int]:
+        core = self.up_to_date()
+        core.signals.listen()
+        core.end(None)
+        for number in range(core.epoch + 1, count):
+            self._counted_by_epochs = True
+            self._start(number)
+            yield number
+            self._end(final=number == count - 1)
+        self._counted_by_epochs = False
+        core.require_monitor(final=True)
+        core.wait()  # a script may end without close(), and must still hear of a failure
+        core.end("finished")
+        core.signals.stop_listening()
+
+    def _start(self, number: int) -> None:
+        core, restored = self._core, self._restored
+        self.has_boundaries = True
+        if restored:
+            position = restored.loop.get("epoch")
+            if position and (position["cursor"] or position["passes"]):
+                core.loaders.return_to(position["origin"])
+            else:
+                self._restored = None
+                if position and not core.ranks.rank:
+                    log.warning("Not bit for bit: epoch %d starts again, as it did not use ckpt.batches().", number)
+                if restored.loop:
+                    modules.restore_modes(core.state.model, restored.loop["modules"])
+                rng.restore(restored.random_state)
+            core.loaders.note_existing()
+        groups = [len(tracked.optimizer.param_groups) for tracked in core.state.optimizers]
+        self._current = _Epoch(number, core.loaders.moment(), groups, core.step)
+
+    def _end(self, *, final: bool = False) -> None:
+        core, epoch = self.up_to_date(), self._current
+        assert epoch
+        if self._restored:
+            self._arrive(self._restored)
+        epoch.close_pass()
+        self._current, self._passes_per_epoch, core.epoch = None, epoch.passes, epoch.number
+        core.epoch_boundary(final=final)
+
+    def batches(self, loader: Any) -> Iterator[tuple[int, Any]]:
+        core, objects = self.up_to_date(), self._objects
+        if not self._counted_by_epochs:  # then an epoch lasts until the next pass, and takes in its validation
+            if self._current:
+                self._end()
+            core.signals.listen()
+            self._start(core.epoch + 1)
+        epoch = self._current
+        assert epoch
+        epoch.close_pass()
+        if self._restored and epoch.passes < self._restored.loop["epoch"]["passes"]:
+            epoch.passes += 1
+            return
+        bar = loader if type(loader).__module__.startswith("tqdm") else None
+        cursor = epoch.cursor = self._open_cursor(loader if bar is None else bar.iterable)
+        batches: Any = cursor.remaining()
+        if bar is not None:
+            bar.iterable, bar.n, bar.last_print_n, batches = batches, cursor.batches, cursor.batches, bar
+        total, epoch.in_pass = length(cursor), True
+        try:
+            for batch in batches:
+                epoch.step_at_fetch, core.unsaved = objects.step, True
+                yield cursor.batches - 1, batch
+                if not objects.counts_steps:
+                    objects.step += 1
+                before, epoch.step_at_fetch = epoch.step_at_fetch, None
+                if self.up_to_date().step != before:
+                    core.step_boundary(last_of_epoch=cursor.batches == total)
+        finally:
+            epoch.in_pass = False
+            cursor.release()
+        epoch.close_pass()
+
+    def _open_cursor(self, loader: Any) -> Cursor:
+        core, restored = self._core, self._restored
+        if is_ordinary(loader):
+            self._objects.iterated.add(id(loader))
+        cursor = Cursor(loader, core.loaders, core.ranks.size)
+        position = restored.loop["epoch"]["cursor"] if restored else None
+        if position and (difference := cursor.resume(position)) and not core.ranks.rank:
+            log.warning("Not bit for bit: %s.", difference)
+        if restored:
+            self._arrive(restored)
+        return cursor if position else iter(cursor)
+
+    def _arrive(self, restored: Restored) -> None:
+        self._restored = None
+        self._objects.restore_again(restored)
