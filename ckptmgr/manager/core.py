@@ -27,7 +27,7 @@ from ckptmgr.options import Options
 from ckptmgr.release import huggingface, publish
 from ckptmgr.run.records import WITHIN_A_STEP, Best, Standing, Weights
 from ckptmgr.threads import spawn
-from ckptmgr.training import rng
+from ckptmgr.training import borrowing, rng
 from ckptmgr.training.guard import Guard
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.signals import StopSignals, overlook_dead_workers, requeue
@@ -84,7 +84,7 @@ class Checkpointer:
         self._refused_step: int | None = None
         """The step of the newest save that a store in trouble kept from being captured."""
         self._counted_step = 0
-        self._has_average = False
+        self._has_average = self._resharded_between_passes = False
         self._saved_at = time.monotonic()
         self._ballot_is_stale = False
         self._ended: str | None = None
@@ -110,7 +110,12 @@ class Checkpointer:
         """See `Claim.restore`."""
 
         def read_and_note(source: Source) -> Result:
-            self.scores.borrowed = source.tree.get("loop", {}).get("borrowed_best", True)
+            loop = source.tree.get("loop", {})
+            self.scores.borrowed = loop.get("borrowed_best", True)
+            resharded = bool(loop) and getattr(source.standing, "world_size", 1) != self.ranks.size
+            self._resharded_between_passes = resharded and not borrowing.is_within_a_pass(loop)
+            if resharded and self.ranks.rank:
+                borrowing.borrow(loop, self.ranks.rank)
             return read(source)
 
         self.state.elsewhere = self.ranks.training.exchange(tuple(self.state.weights.live()), _held_elsewhere)
@@ -135,6 +140,11 @@ class Checkpointer:
             self.saver.best_path = self.claim.path_of(best.order) if best else None
             if not self.ranks.rank:
                 log.info("Resuming %s from step %d.", self.claim.store, parent.step)
+                if self._resharded_between_passes:  # within a pass, its cursor tells
+                    log.warning(
+                        "Not bit for bit: the world size went from %d to %d. The data goes on with a new pass.",
+                        *(parent.manifest.world_size, self.ranks.size),
+                    )
                 if parent.manifest.reason == WITHIN_A_STEP:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
         if self.state.ema:

@@ -12,8 +12,8 @@ from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
 from ckptmgr.manager import settings
 from ckptmgr.manager.core import Checkpointer
+from ckptmgr.training import borrowing, ddp, modules, rng
 from ckptmgr.training import extra as extras
-from ckptmgr.training import modules, rng
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Objects:
         """The ids of loaders that have a cursor, which restores them even if they are in `extra`."""
         self.counts_steps = any(tracked.counts_steps for tracked in core.state.optimizers)
         self._offset = 0
+        self._made = borrowing.fingerprints({k: item for k, item in extra.items() if isinstance(item, rng.GENERATORS)})
 
     @property
     def step(self) -> int:
@@ -50,8 +51,11 @@ class Objects:
         tree["extra"] = {key: extras.capture(value) for key, value in extra.items()}
         tree["state"] = self.own
         tree["loop"]["iterated"] = [key for key in self._extra if key not in extra]
+        tree["loop"]["made"] = self._made
         tree["loop"]["extra_modules"] = {
-            key: modules.capture(value) for key, value in extra.items() if isinstance(value, nn.Module)
+            key: modules.capture(value) | {"ddp": ddp.capture(value)}
+            for key, value in extra.items()
+            if isinstance(value, nn.Module)
         }
 
     def restore(self) -> Restored | None:
@@ -101,7 +105,8 @@ class Objects:
         return source, tree, changed
 
     def _request_own(self, stored: Tree, loader: Loader) -> Tree:
-        saved = stored.get("extra", {})
+        own = borrowing.left_alone(stored.get("loop", {}), self._made)
+        saved = {key: value for key, value in stored.get("extra", {}).items() if key not in own}
         extra = {key: extras.request(value, saved[key], loader) for key, value in self._extra.items() if key in saved}
         return Tree(extra=extra, state=loader.tree(stored.get("state", {}), self.own))
 
@@ -117,5 +122,6 @@ class Objects:
             for key, captured in loop.get("extra_modules", {}).items():
                 if isinstance(self._extra.get(key), nn.Module):
                     modules.restore_metrics(self._extra[key], captured)
+                    ddp.restore(self._extra[key], captured["ddp"])
         self.step = source.standing.step
         rng.restore(core.own_random_state(tree))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ckptmgr.training import rng
+from ckptmgr.training import borrowing, rng
 from ckptmgr.training.draws import Draws, Indices
 from ckptmgr.training.signals import starting_workers
 from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
@@ -63,6 +63,7 @@ class Carried:
     def __init__(self, loader: Loader) -> None:
         self.loader = weakref.ref(loader)
         self.generators = _generators(loader)
+        self._made = borrowing.fingerprints(self.generators)
         self.workers: Workers | None = None
         self._birth: dict[str, Any] | None = None
         """The random state from which persistent workers took their seed."""
@@ -72,7 +73,7 @@ class Carried:
         loader = self.loader()
         state: dict[str, Any] = {}
         if self.generators:
-            state["generators"] = rng.get_states(self.generators)
+            state["generators"], state["made"] = rng.get_states(self.generators), self._made
             state["seeds"] = {path: _seed(generator) for path, generator in self.generators.items()}
         if loader is not None and (sampler := _seeded_sampler(loader)) is not None:
             state["sampler_seed"] = sampler.seed
@@ -86,7 +87,8 @@ class Carried:
     def load(self, state: dict[str, Any]) -> None:
         """Workers that are running already are left as they are."""
         loader = self.loader()
-        rng.set_states(self.generators, state.get("generators", {}))
+        taken = self.generators.keys() - borrowing.left_alone(state, self._made)
+        rng.set_states({path: self.generators[path] for path in taken}, state.get("generators", {}))
         if loader is not None and "sampler_seed" in state and (sampler := _seeded_sampler(loader)) is not None:
             sampler.seed = state["sampler_seed"]
         if loader is not None and loader._iterator is None and loader.persistent_workers:
