@@ -65,6 +65,7 @@ class Claim:
             self.writer = RunWriter(self.store, after)
         except InUseError:
             gc.collect()  # the holder may be a manager that this process has dropped without closing it
+            time.sleep(0.2)  # or `ckptmgr prune`, which takes the lock for an instant
             self.writer = RunWriter(self.store, after)
         return self.writer.generation, self.writer.claim, self.writer.token
 

@@ -44,6 +44,12 @@ def read_history(run: Store) -> list[Event]:
     return [event for page in parallel_map(read_page, names, store.threads) for event in page]
 
 
+def ending(start: Start | None, history: list[Event]) -> Event | None:
+    """The last word of the writer that recorded `start`. None while it runs, or if it was killed."""
+    last = history[-1] if history else None
+    return last if start and last and last.kind == "end" and last.order[0] == start.generation else None
+
+
 class _Page(msgspec.Struct):
     events: list[Event]
 

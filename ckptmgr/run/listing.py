@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ckptmgr.errors import DamagedError, NotFoundError, listed
 from ckptmgr.run.checkpoint import Checkpoint
-from ckptmgr.run.history import read_history, read_starts
+from ckptmgr.run.history import HISTORY, STARTS, ending, read_history, read_starts
 from ckptmgr.run.records import MANIFEST, Event, Lineage, Order, Start
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.threads import parallel_map
@@ -67,7 +67,7 @@ class Listing:
                 return error
 
         def directories() -> list[str]:
-            return sorted(name for name, size in store.list().items() if size is None)
+            return sorted(name for name, size in store.list().items() if size is None and name not in (STARTS, HISTORY))
 
         names = directories()
         threads = 1 if isinstance(store, LocalStore) else store.threads
@@ -202,6 +202,5 @@ class Run:
     @property
     def ended(self) -> str | None:
         """Why the newest writer stopped. None while it runs, or if it was killed."""
-        start, history = Listing.read(self.store).start, self.history
-        ended = start and history and history[-1].kind == "end" and history[-1].order[0] == start.generation
-        return history[-1].reason if ended else None
+        end = ending(Listing.read(self.store).start, self.history)
+        return end.reason if end else None

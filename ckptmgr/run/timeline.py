@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ckptmgr.run.history import read_history, read_starts
+from ckptmgr.run.history import ending, read_history, read_starts
 from ckptmgr.run.listing import Listing, counts
 from ckptmgr.run.records import Event, Start
 from ckptmgr.storage import reporting
@@ -43,9 +43,7 @@ class Timeline:
 
     @property
     def ending(self) -> Event | None:
-        """The newest writer's last word. None while it runs, or if it was killed."""
-        start, last = self.listing.start, self.events[-1] if self.events else None
-        return last if start and last and last.kind == "end" and last.order[0] == start.generation else None
+        return ending(self.listing.start, self.events)
 
     def scores(self, metric: str) -> tuple[Series, list[Series]]:
         """The values that led to the run's present state, and each branch that a rollback or a kill left behind."""
