@@ -1,13 +1,14 @@
 """Copies from a CUDA device to the host buffer."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ckptmgr.engine.tensors import as_tensor, copy_all
 from ckptmgr.log import log
+from ckptmgr.threads import spawn
 
 _HEADROOM = 1 << 30
 _FOR_EVERY_DEVICE = 1
@@ -16,7 +17,12 @@ _FOR_EVERY_DEVICE = 1
 class Pinned:
     """Page-locks a buffer for as long as this lives. Unlike torch's pinned allocator, it does not round the size up."""
 
-    def __init__(self, buffer: memoryview) -> None:
+    def __init__(self, buffer: memoryview, device: torch.device) -> None:
+        # CUDA keeps a thread's last error, and torch would raise it at the training's next kernel.
+        spawn(lambda: self._register(buffer, device)).join()
+
+    def _register(self, buffer: memoryview, device: torch.device) -> None:
+        torch.cuda.set_device(device)
         runtime, address = torch.cuda.cudart(), as_tensor(buffer).data_ptr()
         if int(runtime.cudaHostRegister(address, len(buffer), _FOR_EVERY_DEVICE)):
             log.warning("Could not pin %d MB of host memory, so saves will copy more slowly.", len(buffer) >> 20)
@@ -36,14 +42,19 @@ class SideStream:
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         with torch.cuda.stream(self._stream):
-            copy_all(targets, sources, non_blocking=True)
+            copy_all(targets, sources, non_blocking=self._covers(sources))
         self._stream.synchronize()
+
+    def _covers(self, tensors: Iterable[Tensor]) -> bool:
+        """A model that spans several devices has tensors whose copies this stream knows nothing of."""
+        return {tensor.get_device() for tensor in tensors} <= {-1, self.device.index}
 
     def clone_if_room(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
         """Copies on the device, if they fit twice over in memory that training has never asked for."""
         size = sum(tensor.nbytes for tensor in tensors.values())
         given_back = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)
-        if torch.cuda.mem_get_info(self.device)[0] - given_back < 2 * size + _HEADROOM:
+        room = torch.cuda.mem_get_info(self.device)[0] - given_back
+        if room < 2 * size + _HEADROOM or not self._covers(tensors.values()):
             return None
         # Allocated under this stream, the copies take no block that the training's allocator has cached.
         with torch.cuda.stream(self._stream), torch.no_grad():

@@ -1,10 +1,24 @@
-"""How much host memory staging may take."""
+"""How much host memory staging may take, and when the garbage collector runs."""
 
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Thousands of short-lived objects would set off a full collection, which takes longer than a save."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def default_budget() -> int:

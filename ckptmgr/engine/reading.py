@@ -1,7 +1,10 @@
 """Reading a checkpoint: its state as lazy trees, and any box of any tensor, checked and in parallel."""
 
+import math
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +12,7 @@ from torch import Tensor
 from ckptmgr.engine.boxes import Box
 from ckptmgr.engine.lazy import LazyTensor, Request
 from ckptmgr.engine.shard import row_major
-from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all
+from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all, copy_from_address, is_dense
 from ckptmgr.engine.tree import decode
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Scratch
@@ -24,7 +27,8 @@ class _Copy(NamedTuple):
     first: int
     last: int
     stored: LazyTensor
-    strides: list[int]
+    strides: list[int] | None
+    """None if those bytes are the target's, just as they lie."""
     target: Tensor
 
 
@@ -36,6 +40,7 @@ class Reader:
         self.checkpoint = checkpoint
         self.parts = read_index(checkpoint)
         self.scratch = Scratch()
+        self._converting = threading.Lock()  # such copies have threads of their own, or a device that may take none
         self._tensors = [
             LazyTensor(self, (part, record), TORCH_DTYPES[record.dtype], record.shape)
             for part in self.parts
@@ -77,18 +82,24 @@ class Reader:
             raise DamagedError(f"{self.checkpoint.store}/{TENSORS} does not describe {record.name} soundly")
         width = stored.dtype.itemsize
         for entry in record.boxes:
-            box, shard = Box(entry.start, entry.size), part.shards[entry.file]
+            shard = part.shards[entry.file]
             first = self.checkpoint.file(shard.name).size - shard.payload + entry.offset
-            strides = row_major(box.size)
-            if box == wanted:
-                copies[shard.name].append(_Copy(first, first + box.volume * width, stored, strides, target))
-            elif common := box.overlap(wanted):
+            if (entry.start, entry.size) == wanted:
+                last = first + math.prod(entry.size) * width
+                as_it_lies = target.dtype == stored.dtype and is_dense(target) and target.nbytes == last - first
+                strides = None if as_it_lies else row_major(entry.size)
+                copies[shard.name].append(_Copy(first, last, stored, strides, target))
+            elif common := (box := Box(entry.start, entry.size)).overlap(wanted):
+                strides = row_major(box.size)
                 first += width * sum(
                     index.start * step for index, step in zip(common.within(box), strides, strict=True)
                 )
                 extent = 1 + sum((length - 1) * step for length, step in zip(common.size, strides, strict=True))
                 region = target.detach()[common.within(wanted)]
-                copies[shard.name].append(_Copy(first, first + extent * width, stored, strides, region))
+                as_it_lies = region.dtype == stored.dtype and is_dense(region) and extent == common.volume
+                copies[shard.name].append(
+                    _Copy(first, first + extent * width, stored, None if as_it_lies else strides, region)
+                )
 
     def _read_span(self, file: File, copies: list[_Copy]) -> None:
         start = copies[0].first // CHUNK * CHUNK
@@ -96,20 +107,27 @@ class Reader:
         with self.scratch.borrow(stop - start) as buffer:
             data = self.checkpoint.read(file, start, stop, buffer)
             raw = as_tensor(data)
-            dtypes = {copy.stored.dtype for copy in copies}
+            origin, others = raw.data_ptr() - start, []
+            for copy in copies:
+                if copy.strides is None:
+                    copy_from_address(copy.target, origin + copy.first)
+                else:
+                    others.append(copy)
+            dtypes = {copy.stored.dtype for copy in others}
             typed = {dtype: raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype) for dtype in dtypes}
             sources = [
-                typed[stored.dtype].as_strided(target.shape, strides, (first - start) // stored.dtype.itemsize)
-                for first, _, stored, strides, target in copies
+                typed[stored.dtype].as_strided(target.shape, strides or (), (first - start) // stored.dtype.itemsize)
+                for first, _, stored, strides, target in others
             ]
-            copy_all([copy.target for copy in copies], sources)
+            with self._converting:
+                copy_all([copy.target for copy in others], sources)
 
 
 def _spans(copies: list[_Copy]) -> list[list[_Copy]]:
     """Group copies whose chunks touch, so that each group is one read and unwanted chunks are not read."""
     spans: list[list[_Copy]] = []
     reached = -1
-    for copy in sorted(copies, key=lambda copy: copy.first):
+    for copy in sorted(copies, key=attrgetter("first")):
         if copy.first // CHUNK > reached:
             spans.append([])
         spans[-1].append(copy)

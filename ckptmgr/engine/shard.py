@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 import numpy as np
+import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
@@ -47,6 +48,7 @@ class ShardBuffer:
         self.data = memoryview(b"")
         self.views: list[Tensor] = []
 
+    @torch.inference_mode(False)  # views made in that mode could not be written by a later save
     def place(self, buffer: memoryview) -> None:
         self.data = buffer[: self.size]
         self.data[: len(self._header)] = self._header
@@ -64,7 +66,7 @@ class ShardBuffer:
 
     def sources(self, shares: Mapping[str, Tensor]) -> list[Tensor]:
         """What to copy into `views`."""
-        sources = [shares[name] for name in self.names]
+        sources = list(map(shares.__getitem__, self.names))
         for i, index in self._slices:
             sources[i] = sources[i].detach()[index]
         return sources

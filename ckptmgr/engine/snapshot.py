@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -19,6 +20,7 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.threads import parallel_map
 
 _PARALLEL_FROM = 16 << 20
+_version_of = attrgetter("_version")
 
 
 class SpoiledError(CheckpointError):
@@ -33,6 +35,9 @@ class Staged:
     versions: list[int] | None = None
     slot: memoryview | None = None
     copied: threading.Event = field(default_factory=threading.Event)
+
+    def present_versions(self) -> list[int]:
+        return list(map(_version_of, map(self.shares.__getitem__, self.shard.names)))
 
 
 class Snapshot:
@@ -59,18 +64,19 @@ class Snapshot:
             layout, shares = staging.layouts[name], group.tensors
             if layout.distributed:
                 shares = {key: local(tensor) for key, tensor in shares.items()}
-            deferred = group.deferred and not self.streaming
+            guarded, cloned = group.deferred and not self.streaming, None
             if not self.streaming:
                 layout.allocate()
-                if overlap and layout.cuda and self._stream and not deferred:
-                    mine = {key: shares[key] for shard in layout.shards for key in shard.names}
-                    if clones := self._stream.clone_if_room(mine):
-                        shares, deferred = clones, True
+                if overlap and layout.cuda and self._stream and not guarded:
+                    cloned = self._stream.clone_if_room({key: shares[key] for s in layout.shards for key in s.names})
             for shard in layout.shards:
-                versions = [shares[key]._version for key in shard.names] if deferred else None
-                (later if deferred else self._now).append(Staged(shard, group.watched, shares, versions))
+                item = Staged(shard, group.watched, cloned or shares)
+                item.versions = item.present_versions() if guarded else None
+                (later if guarded or cloned else self._now).append(item)
         self.shards = [*self._now, *later]
         self._later = deque(later)
+        self._in_background = threading.Lock()
+        self._settled = not later
 
     @property
     def repeatable(self) -> bool:
@@ -78,8 +84,9 @@ class Snapshot:
 
     def take(self) -> None:
         """Copy what anyone may change next."""
-        large = sum(item.shard.size for item in self._now) >= _PARALLEL_FROM and not self._stream
-        parallel_map(self._copy, self._now, min(torch.get_num_threads(), 8) if large else 1)
+        large = sum(item.shard.size for item in self._now) >= _PARALLEL_FROM
+        on_cpu = all(layout.on_cpu for layout in self._staging.layouts.values())  # not every device takes threads
+        parallel_map(self._copy, self._now, min(torch.get_num_threads(), 8) if large and on_cpu else 1)
 
     def stream(self, patience: float, share: float = 1.0) -> None:
         """In place of `take`, for a state larger than the budget: copy each shard as the writer frees a buffer."""
@@ -106,6 +113,11 @@ class Snapshot:
             item.copied.set()
 
     def copy_deferred(self) -> None:
+        """For the one background thread."""
+        with self._in_background:
+            self._copy_what_is_left()
+
+    def _copy_what_is_left(self) -> None:
         while not self.spoiled:
             try:
                 item = self._later.popleft()
@@ -120,16 +132,18 @@ class Snapshot:
 
     def wait_for_copy(self) -> None:
         """Call before changing a deferred tensor. The caller joins in, rather than stand idle."""
+        if self._settled:
+            return
         began = time.perf_counter()
-        self.copy_deferred()
-        for item in self.shards:
-            item.copied.wait()
+        self._copy_what_is_left()
+        with self._in_background:  # even a spoiled copy must end, or it would run into the next snapshot
+            self._settled = True
         self.waited += time.perf_counter() - began
 
     def _copy(self, item: Staged) -> None:
         shard = item.shard
         (self._stream.copy if self._stream else copy_all)(shard.views, shard.sources(item.shares))
-        if item.versions is not None and item.versions != [item.shares[key]._version for key in shard.names]:
+        if item.versions is not None and item.versions != item.present_versions():
             self.spoil("optimizer or EMA state was changed while it was being copied")
         item.shares = {}
         item.copied.set()

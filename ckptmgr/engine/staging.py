@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckptmgr.engine.devices import Pinned, SideStream
@@ -31,6 +30,8 @@ class Group:
     """Nothing changes these before `Snapshot.wait_for_copy`, so they may be copied in the background."""
     synchronized: bool = False
     """Training keeps these alike on the ranks where they start alike, so they need not be compared at each save."""
+    form: object = None
+    """If set, the same object only for as long as the tensors keep their names, shapes, dtypes and devices."""
 
 
 class Layout:
@@ -41,6 +42,7 @@ class Layout:
         self.shards = [ShardBuffer(name, pieces, tensors) for name, pieces in plan.shards.items()]
         self.size = sum(padded(shard.size) for shard in self.shards)
         self.distributed = any(map(is_distributed, tensors.values()))
+        self.on_cpu = all(tensor.is_cpu for tensor in tensors.values())
         self.cuda = next((share.device for share in map(local, tensors.values()) if share.is_cuda), None)
         self.replicas = {
             number: [name for name in names if not is_distributed(tensors[name])]
@@ -56,8 +58,7 @@ class Layout:
         if touch:
             ctypes.memset(as_tensor(self._buffer).data_ptr(), 0, self.size)
         if self.cuda:
-            with torch.cuda.device(self.cuda):
-                self._pinned = Pinned(self._buffer)
+            self._pinned = Pinned(self._buffer, self.cuda)
         for shard in self.shards:
             shard.place(self._buffer[offset:])
             offset += padded(shard.size)
@@ -74,6 +75,7 @@ class Staging:
         self.budget = budget or default_budget()
         self.shard_bytes = min(SHARD_BYTES, budget // 4) if budget else SHARD_BYTES
         self.layouts: dict[str, Layout] = {}
+        self._signatures: dict[str, tuple[object, object]] = {}
         self._ring: list[memoryview] = []
         self._stream: SideStream | None = None
 
@@ -84,7 +86,7 @@ class Staging:
 
     def plan(self, groups: Mapping[str, Group]) -> None:
         """Bring the layouts of these groups up to date. Every rank calls this, with the same group names."""
-        signatures = {name: _signature(group.tensors) for name, group in groups.items()}
+        signatures = {name: self._signature(name, group) for name, group in groups.items()}
         report = {name: self._evidence(name, group, signatures[name]) for name, group in groups.items()}
         for name in self.channel.agree(report, _stale):
             self.layouts.pop(name, None)  # its buffer goes before the next is made
@@ -97,10 +99,15 @@ class Staging:
         else:
             self._ring = []
 
+    def _signature(self, name: str, group: Group) -> object:
+        if group.form is None or name not in self._signatures or self._signatures[name][0] is not group.form:
+            self._signatures[name] = group.form, _signature(group.tensors)
+        return self._signatures[name][1]
+
     def _evidence(self, name: str, group: Group, signature: object) -> dict[int, int] | None:
         """None if the layout no longer fits, or else the hashes that show whether replicas are still alike."""
         layout = self.layouts.get(name)
-        if layout is None or layout.signature != signature:
+        if layout is None or (layout.signature is not signature and layout.signature != signature):
             return None
         replicas = {} if group.synchronized else layout.replicas
         return {number: content_hash([group.tensors[name] for name in names]) for number, names in replicas.items()}

@@ -23,6 +23,10 @@ ORDINARY = (Tensor, torch.nn.Parameter)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _LARGE = 128 << 10
 _HUGE_PAGE = 2 << 20
+_whole = functools.lru_cache(maxsize=4096)(Box.whole)
+_move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -37,7 +41,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_box(tensor: Tensor) -> Box:
-    return _box_of(tensor._spec) if is_distributed(tensor) else Box.whole(tensor.shape)  # type: ignore[attr-defined]
+    return _box_of(tensor._spec) if is_distributed(tensor) else _whole(tensor.shape)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,7 +71,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 def content_hash(tensors: Sequence[Tensor]) -> int:
     hasher = xxhash.xxh3_128()
     for tensor in tensors:
-        hasher.update(_in_place(tensor) if _is_dense(tensor) else raw_bytes(tensor))
+        hasher.update(_in_place(tensor) if is_dense(tensor) else raw_bytes(tensor))
     return hasher.intdigest()
 
 
@@ -75,8 +79,20 @@ def _in_place(tensor: Tensor) -> Any:
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its memory is its values, in row-major order."""
+    return (
+        type(tensor) in ORDINARY
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def copy_from_address(target: Tensor, address: int) -> None:
+    """Fill a dense tensor. For a small one, passing the GIL around would cost more than the copy."""
+    size = target.nbytes
+    (_move_with_gil if size < _LARGE else ctypes.memmove)(target.data_ptr(), address, size)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False) -> None:
@@ -86,7 +102,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocki
     """
     batched_targets, batched_sources = [], []
     for target, source in zip(targets, sources, strict=True):
-        if target.nbytes >= _LARGE and target.dtype == source.dtype and _is_dense(target) and _is_dense(source):
+        if target.nbytes >= _LARGE and target.dtype == source.dtype and is_dense(target) and is_dense(source):
             ctypes.memmove(target.data_ptr(), source.data_ptr(), min(target.nbytes, source.nbytes))
         else:
             batched_targets.append(target)

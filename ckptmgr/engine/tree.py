@@ -121,7 +121,9 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._by_address: dict[int, str] = {}
+        self.by_address: dict[int, str] = {}
+        self.finished: dict[int, Any] = {}
+        """The JSON of dicts whose tensors have been collected already, by their `id`."""
         self._by_view: dict[object, str] = {}
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -140,9 +142,9 @@ class Encoder:
         if depth >= MAX_DEPTH:
             raise UnstorableError(f"Cannot save {path[:200]}: it holds itself, or is nested over {MAX_DEPTH} deep.")
         if kind is dict:
-            return self._mapping(value, path, depth + 1)
+            return self.finished[id(value)] if id(value) in self.finished else self._mapping(value, path, depth + 1)
         if kind is list:
-            if all(type(item) is int and -(2**63) <= item < 2**63 for item in value):
+            if _is_json_already(value):
                 return value.copy()
             return [self.encode(item, f"{path}/{i}", depth + 1) for i, item in enumerate(value)]
         if codec := _CODECS.get(kind):
@@ -194,10 +196,10 @@ class Encoder:
             address = tensor.data_ptr() or -id(tensor)
         except RuntimeError:
             raise _refusal(tensor, name) from None
-        first = self._by_address.setdefault(address, name)
+        first = self.by_address.setdefault(address, name)
         if first is not name:
-            self._by_view.setdefault(_view(self.tensors[first]), first)
-            first = self._by_view.setdefault(_view(tensor), name)
+            self._by_view.setdefault(view_of(self.tensors[first]), first)
+            first = self._by_view.setdefault(view_of(tensor), name)
         if first is name:
             self.tensors[name] = tensor
         if tensor.is_cpu and tensor.is_contiguous():
@@ -207,7 +209,16 @@ class Encoder:
         return {"$tensor": [first, tensor.device.type, channels_last]}
 
 
-def _view(tensor: Tensor) -> object:
+def _is_json_already(items: list[Any]) -> bool:
+    """Long lists are mostly of names or of numbers."""
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return bool(min(items) >= -(2**63) and max(items) < 2**63)
+    return kinds <= {str} and "".join(items).isascii()
+
+
+def view_of(tensor: Tensor) -> object:
+    """Equal for tensors that are stored as one."""
     address = tensor.data_ptr() or -id(tensor)
     return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 

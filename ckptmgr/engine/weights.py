@@ -1,10 +1,12 @@
 """A module's weights under plain names, whatever wrappers are around or inside it."""
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import LazyTensor, Loader
@@ -71,7 +73,12 @@ class Weights:
         return state
 
     def live(self) -> dict[str, Any]:
-        return self.rename(self.raw())
+        if not _is_stock(self.model):
+            return self.rename(self.raw())
+        state: Any = OrderedDict()
+        state._metadata = {}
+        _collect(self.model, "", state)
+        return self.rename(state)
 
     def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         if (keys := list(raw)) != self._keys:
@@ -122,7 +129,7 @@ class Weights:
 
     def finish(self, state: Mapping[str, Any]) -> None:
         """Run the module's own loading code, if it has any. Otherwise the values are already in place."""
-        meta = any(isinstance(value, Tensor) and value.is_meta for value in self.raw().values())
+        meta = any(isinstance(value, Tensor) and value.is_meta for value in self.live().values())
         overridden = type(unwrapped(self.model)).load_state_dict is not nn.Module.load_state_dict
         if meta:
             self.model.load_state_dict(self.wrapped(state), assign=True)
@@ -146,6 +153,37 @@ class Weights:
             or type(module).set_extra_state is not nn.Module.set_extra_state
             or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
         ]
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether its share of a state dict is just its parameters and persistent buffers."""
+    own = vars(module)
+    return _has_stock_methods(type(module)) and not (  # type: ignore[arg-type]
+        own["_state_dict_hooks"] or own["_state_dict_pre_hooks"] or "state_dict" in own or "_save_to_state_dict" in own
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_stock_methods(kind: type[nn.Module]) -> bool:
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    return not issubclass(kind, torch.jit.ScriptModule) and all(
+        getattr(kind, name) is getattr(nn.Module, name) for name in methods
+    )
+
+
+def _collect(module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    """What `state_dict(keep_vars=True)` gives, in half of its time."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            state[prefix + name] = parameter
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            state[prefix + name] = buffer
+    for name, child in module._modules.items():
+        if child is not None and _is_stock(child):
+            _collect(child, f"{prefix}{name}.", state)
+        elif child is not None:
+            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=True)
 
 
 def _refuse_flattened(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.engine.snapshot import Snapshot
@@ -21,7 +22,7 @@ from ckptmgr.manager import settings
 from ckptmgr.manager.claim import Claim
 from ckptmgr.manager.saver import Save, Saver
 from ckptmgr.manager.scores import Scores
-from ckptmgr.manager.state import LARGE_GROUPS, TrainingState
+from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.release import huggingface, publish
@@ -106,6 +107,7 @@ class Checkpointer:
 
         self.before_update, self._wait_for_copy = before_update, wait_for_copy
 
+    @collector_paused()
     def restore(self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
         """See `Claim.restore`."""
 
@@ -223,10 +225,10 @@ class Checkpointer:
             self.save(WITHIN_A_STEP, best=best)
             self._owed, self.unsaved = "step", True
 
+    @collector_paused()
     def _warm(self) -> None:
         """Plan and touch the buffers now, so that the first save is as quick as the others."""
-        groups = self.state.encode(self.state.tree(), set())[1]
-        self._staging.plan({name: groups[name] for name in LARGE_GROUPS})
+        self._staging.plan(self.state.encode(self.state.tree())[1])
         self._warming = spawn(self._staging.warm)
 
     def save(self, reason: str, *, best: Best | None = None, must: bool = True) -> None:
@@ -242,7 +244,7 @@ class Checkpointer:
         if self._warming:
             self._warming.join()
         self._warming = self._warming or False
-        snapshot, deferred = self._snapshot(reason, best=bool(best))
+        snapshot, guarded = self._snapshot(reason, best=bool(best))
         default: Weights = "ema" if self._has_average else "live"
         events, self.scores.events = self.scores.events, []
         if saver.lost and saver.save:
@@ -256,7 +258,7 @@ class Checkpointer:
                 snapshot.stream(saver.streaming_patience)
             else:
                 snapshot.take()
-                if "optimizer" in deferred:
+                if guarded:
                     self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
                 saver.submit(save)
         finally:
@@ -266,12 +268,13 @@ class Checkpointer:
             with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
                 self.wait()
 
-    def _snapshot(self, reason: str, *, best: bool) -> tuple[Snapshot, set[str]]:
+    @collector_paused()
+    def _snapshot(self, reason: str, *, best: bool) -> tuple[Snapshot, bool]:
+        """Also says whether the optimizers' state is left to the background, and so needs a guard."""
         overlap = self.options.overlap
         if overlap is None:  # the copy behind a device's next step is on by request only
             overlap = all(parameter.is_cpu for parameter in itertools.islice(self.state.model.parameters(), 1))
         overlap = overlap and not self.saver.torn
-        deferred = self.state.deferrable() - ({"ema", "ema-frozen"} if best else set()) if overlap else set()
 
         def encode() -> Any:
             tree = self.state.tree(as_scored=reason == WITHIN_A_STEP)
@@ -282,10 +285,12 @@ class Checkpointer:
             if files := huggingface.describe(self.state.released):
                 tree["files"] = files
             self._has_average = "ema" in tree
-            return self.state.encode(tree, deferred)
+            return self.state.encode(tree)
 
         encoded, groups = self.ranks.training.together(encode)
-        return Snapshot(encoded, groups, self._staging, overlap=overlap), deferred
+        if overlap:
+            self.state.defer(groups, averages=not best)
+        return Snapshot(encoded, groups, self._staging, overlap=overlap), groups["optimizer"].deferred
 
     def _release_guards(self) -> None:
         if self.saver.save:

@@ -1,5 +1,6 @@
 """The live objects of a training as a tree, and a stored tree back into them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,21 +9,17 @@ from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Loader, fill
 from ckptmgr.engine.staging import Group
-from ckptmgr.engine.tree import Encoder
 from ckptmgr.engine.weights import Weights, unwrapped
 from ckptmgr.errors import MismatchError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import under_live_names
 from ckptmgr.log import log
 from ckptmgr.manager import settings
+from ckptmgr.manager.grouping import AVERAGES, Grouping
 from ckptmgr.training import ddp, modules
 from ckptmgr.training.ema import EMA
-from ckptmgr.training.guard import has_aliases
+from ckptmgr.training.guard import belong_to
 from ckptmgr.training.optimizers import Tracked, request_state
-
-LARGE_GROUPS = ("model", "frozen", "ema", "ema-frozen", "optimizer")
-_GROUPS = (*LARGE_GROUPS, "buffers", "other")
-_AVERAGE_OF = {"model": "ema", "frozen": "ema-frozen", "buffers": "buffers"}
 
 
 class TrainingState:
@@ -39,7 +36,8 @@ class TrainingState:
         self.scored_buffers: dict[str, Tensor] = {}
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
         self._initially_trainable = {name: p.requires_grad for name, p in self._parameters(self.weights.live()).items()}
-        self._kinds: dict[str, str] = {}
+        self._trainable: dict[str, bool] = {}
+        self._grouping = Grouping()
         self._gradients_of: list[dict[int, Tensor]] = []
 
     @property
@@ -54,16 +52,14 @@ class TrainingState:
         """Its tensors are the live ones."""
         live = self.weights.live()
         parameters = self._parameters(live)
-        self._kinds = {name: "model" if parameter.requires_grad else "frozen" for name, parameter in parameters.items()}
+        self._trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
         names, strays = self._name_parameters(parameters)
         initial = self._initially_trainable
         loop = {
             "steps": [tracked.steps for tracked in self.optimizers],
             "gradients": [tracked.pending_gradients() for tracked in self.optimizers],
             "parameters": strays,
-            "trainable": {
-                name: p.requires_grad for name, p in parameters.items() if p.requires_grad != initial.get(name)
-            },
+            "trainable": {name: now for name, now in self._trainable.items() if now != initial.get(name)},
             "modules": modules.capture(self.model),
             "ddp": ddp.capture(self.data_parallel),
             "optimizer_shares": [tracked.share for tracked in self.optimizers],
@@ -87,46 +83,30 @@ class TrainingState:
 
     def _name_parameters(self, parameters: Mapping[str, Tensor]) -> tuple[list[list[str]], dict[str, Tensor]]:
         """The names for each optimizer, and the parameters that they train outside the model's state dict."""
-        name_of = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
+        name_of = dict(zip(map(id, reversed([*parameters.values()])), reversed([*parameters]), strict=True))
         strays: dict[str, Tensor] = {}
-        for tracked in self.optimizers:
-            for parameter in tracked.parameters:
-                if id(parameter) not in name_of:
-                    name_of[id(parameter)] = f"#{len(strays)}"
-                    strays[name_of[id(parameter)]] = parameter
-        return [[name_of[id(parameter)] for parameter in tracked.parameters] for tracked in self.optimizers], strays
+        trained = [tracked.parameters for tracked in self.optimizers]
+        for parameter in itertools.chain.from_iterable(trained):
+            if id(parameter) not in name_of:
+                name_of[id(parameter)] = f"#{len(strays)}"
+                strays[name_of[id(parameter)]] = parameter
+        return [list(map(name_of.__getitem__, map(id, its_own))) for its_own in trained], strays
 
-    def deferrable(self) -> set[str]:
-        """The groups that nothing can change without our knowing. Ask while no tree is alive."""
-        names = {"optimizer"} if all(tracked.can_be_guarded for tracked in self.optimizers) else set()
-        if self.ema and not has_aliases(self.ema.averages().values()):
-            names |= {"ema", "ema-frozen"}
-        return names
-
-    def encode(self, tree: Mapping[str, Any], deferred: set[str]) -> tuple[dict[str, Any], dict[str, Group]]:
-        """The tree as JSON, and its tensors sorted by how they are copied and checked."""
+    def encode(self, tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Group]]:
         synchronized = self._is_synchronized() and not tree["loop"]["parameters"]
-        groups = {
-            name: Group({}, name in ("model", "ema"), name in deferred, synchronized and name in LARGE_GROUPS)
-            for name in _GROUPS
-        }
-        encoder, encoded, known = Encoder(), {}, 0
-        # The first key to hold a tensor names it, so the large ones go first and keep their plans.
-        for key in dict.fromkeys([*(key for key in ("model", "ema", "optimizer") if key in tree), *tree]):
-            encoded[key] = encoder.encode(tree[key], key)
-            if len(encoder.tensors) == known:
-                continue
-            new, known = list(encoder.tensors.items())[known:], len(encoder.tensors)
-            for name, tensor in new:
-                if key == "optimizer":  # a scheduler changes a rate that is a tensor without a word to the state
-                    kind = "other" if "/param_groups/" in name else key
-                elif key in ("model", "ema"):
-                    kind = self._kinds.get(name[len(key) + 1 :], "buffers")
-                    kind = kind if key == "model" else _AVERAGE_OF[kind]
-                else:
-                    kind = "other"
-                groups[kind].tensors[name] = tensor
-        return encoded, groups
+        return self._grouping.encode(tree, self._trainable, synchronized=synchronized)
+
+    def defer(self, groups: Mapping[str, Group], *, averages: bool) -> None:
+        """Mark the groups that nothing can change without our knowing.
+
+        Call it once the tree is gone: whoever still holds a part of it then, such as a hook, is a way around us.
+        """
+        moments, holders = groups["optimizer"], [tracked.holder for tracked in self.optimizers]
+        guardable = all(tracked.can_be_guarded for tracked in self.optimizers)
+        moments.deferred = guardable and belong_to(moments.tensors.values(), holders)
+        if averages and self.ema:
+            for name in AVERAGES:
+                groups[name].deferred = self.ema.owns(groups[name].tensors.values())
 
     def _is_synchronized(self) -> bool:
         wrapper = getattr(self.data_parallel, "_orig_mod", self.data_parallel)

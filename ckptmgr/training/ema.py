@@ -1,7 +1,7 @@
 """An exponential moving average of a model's weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Loader
-from ckptmgr.engine.tensors import is_distributed, local
+from ckptmgr.engine.tensors import is_distributed, local, on_huge_pages
 from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
 from ckptmgr.errors import CheckpointError, MismatchError, OptionError
+from ckptmgr.training.guard import has_aliases
 
 _CAST_BYTES = 32 << 20
 
@@ -52,19 +53,24 @@ class EMA:
         self._tied_to = {name: first_names.setdefault(id(tensor), name) for name, tensor in live.items()}
         # The average of an infinite mask with itself would be NaN.
         averaged = [
-            name for name in first_names.values() if _is_float(live[name]) and local(live[name]).isfinite().all()
+            name
+            for name in first_names.values()
+            if _is_float(live[name]) and (live[name].requires_grad or local(live[name]).isfinite().all())
         ]
         narrow = [name for name in averaged if live[name].dtype.itemsize < 4]
         wide = [name for name in averaged if live[name].dtype.itemsize >= 4]
         self._names = list(dict.fromkeys([*wide, *narrow, *first_names.values()]))
         self._wide, self._averaged = len(wide), len(averaged)
+        dtypes = [
+            torch.float32 if self._wide <= i < self._averaged else live[name].dtype
+            for i, name in enumerate(self._names)
+        ]
         with torch.inference_mode(False):
             self._averages = [
-                live[name]
-                .detach()
-                .to(torch.float32 if self._wide <= i < self._averaged else live[name].dtype, copy=True)
-                for i, name in enumerate(self._names)
+                on_huge_pages(torch.empty_like(live[name], dtype=dtype, requires_grad=False))
+                for name, dtype in zip(self._names, dtypes, strict=True)
             ]
+        _copy([local(average) for average in self._averages], [local(live[name]) for name in self._names])
         self._bind()
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -86,7 +92,8 @@ class EMA:
         slots = {id(tensor): (holder, key) for holder in holders for key, tensor in holder.items()}
         found = not self._distributed and all(id(tensor) in slots for tensor in tensors)
         self._slots = [slots[id(tensor)] for tensor in tensors] if found else None
-        self._links = [(m._modules, m._modules.copy()) for m in modules if m._modules]
+        self._children = [m._modules for m in modules if m._modules]
+        self._known_children = [children.copy() for children in self._children]
         self._averages = [average.to(tensor.device) for average, tensor in zip(self._averages, tensors, strict=True)]
         self._shares = list(map(local, self._averages)) if self._distributed else self._averages
         self._first = [(type(tensor), tensor.device, tensor.dtype) for tensor in tensors[:1]]
@@ -96,7 +103,7 @@ class EMA:
         )
 
     def _live(self) -> list[Tensor]:
-        if any(children != known for children, known in self._links):
+        if self._children != self._known_children:
             self._bind()
         tensors = self._look_up()
         if [(type(tensor), tensor.device, tensor.dtype) for tensor in tensors[:1]] != self._first:  # moved or sharded
@@ -165,6 +172,10 @@ class EMA:
         """For the checkpoint manager: the averages themselves, which nobody else may change."""
         self._live()
         return self._by_name(self._averages)
+
+    def owns(self, tensors: Collection[Tensor]) -> bool:
+        """Whether these are averages that nobody else can reach."""
+        return set(map(id, self._averages)).issuperset(map(id, tensors)) and not has_aliases(tensors)
 
     def state_dict(self) -> dict[str, Any]:
         self._announce_change()

@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ckptmgr.engine.tensors import ORDINARY, local
 
 # References as `_most_references` counts them, to something that one container holds.
 _SOLE_OWNER = max(map(sys.getrefcount, [object()]))
+_probe = torch.empty(1, device="cpu")
+_UNHELD_STORAGE = max(map(sys.getrefcount, [_probe.untyped_storage()]))
 _is_tensor = type.__instancecheck__.__get__(Tensor)  # adds no reference of its own, and runs no Python
 
 
@@ -67,16 +70,23 @@ class Guard(MutableMapping[Any, Any]):
 
 
 def can_be_guarded(optimizer: Optimizer) -> bool:
-    """Whether every way to the optimizer's tensors leads through `optimizer.state`."""
-    stock = type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
+    """Whether every way to the optimizer's tensors leads through `optimizer.state`, but for one that the save holds."""
+    stock = type(optimizer).__module__.split(".")[:2] == ["torch", "optim"] and type(optimizer) is not torch.optim.LBFGS
     if not stock or any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups):
         return False
     if _most_references(vars(optimizer)[name] for name in ["state"]) > _SOLE_OWNER:
         return False
     entries = optimizer.state.values()
-    if _most_references(entries) > _SOLE_OWNER or _most_references(_tensors(entries)) > _SOLE_OWNER:
+    if _most_references(entries) > _SOLE_OWNER:
         return False
-    return not has_aliases(list(_tensors(entries)))
+    tensors = list(_tensors(entries))
+    return _most_references(tensors) <= _SOLE_OWNER + 2 and not has_aliases(tensors)  # this list, and the save
+
+
+def belong_to(tensors: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> bool:
+    """Whether they are all of these optimizers' state. A hook may have put others into the state dict."""
+    entries = itertools.chain.from_iterable(optimizer.state.values() for optimizer in optimizers)
+    return set(map(id, itertools.chain.from_iterable(map(dict.values, entries)))).issuperset(map(id, tensors))
 
 
 def _tensors(entries: Collection[dict[str, Any]]) -> Iterator[Tensor]:
@@ -90,10 +100,9 @@ def _most_references(values: Any) -> int:
 def has_aliases(tensors: Collection[Tensor]) -> bool:
     """Whether another tensor or an array shares the memory of one of these."""
     internals: Any = torch._C
-    shares = tensors if all(type(tensor) in ORDINARY for tensor in tensors) else list(map(local, tensors))
+    shares = tensors if set(map(type, tensors)) <= {*ORDINARY} else list(map(local, tensors))
     counts = map(internals._storage_Use_Count, map(internals._storage_address, shares))
-    # A storage's Python object counts as a user once anybody has asked for it, so ask for it to be sure.
-    return any(
-        count > 1 and internals._storage_Use_Count(share.untyped_storage()._cdata) > 2
-        for share, count in zip(shares, counts, strict=True)
-    )
+    # A storage's Python object counts as a user once anybody has asked for it, whether or not they still hold it.
+    storages = list(map(Tensor.untyped_storage, itertools.compress(shares, map((1).__lt__, counts))))
+    users = map(internals._storage_Use_Count, map(attrgetter("_cdata"), storages))
+    return max(users, default=0) > 2 or _most_references(storages) > _UNHELD_STORAGE

@@ -16,7 +16,7 @@ def capture(model: nn.Module) -> dict[str, Any]:
     for name, module in model.named_modules():
         if not module.training:
             evaluating.append(name)
-        if isinstance(module, metric_type):
+        if "_defaults" in vars(module) and isinstance(module, metric_type):  # isinstance alone is slow for it
             metrics[plain_name(model, name)] = {
                 key: getattr(module, key) for key in [*module._defaults, "_update_count"]
             }
