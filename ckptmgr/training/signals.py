@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -24,32 +25,26 @@ class StopSignals:
         """`requeue_on` is the signal with which SLURM warns that time is running out."""
         self.received = 0
         self.requeue_on = requeue_on
-        self._previous: dict[int, Any] = {}
-        self._process = os.getpid()
+        self.handlers: dict[int, _Handler] = {}
         self._interrupted = False
 
     def listen(self) -> None:
-        if self._previous or threading.current_thread() is not threading.main_thread():
+        if self.handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in filter(None, {signal.SIGTERM, signal.SIGINT, self.requeue_on}):
-            previous = signal.getsignal(number)
-            taken = number == self.requeue_on and callable(previous) and not _is_ours(previous)
+            previous = _first_in_use(signal.getsignal(number))
+            taken = number == self.requeue_on and callable(previous) and not isinstance(previous, _Handler)
             if previous not in (signal.SIG_IGN, None) and not taken:
-                self._previous[number] = signal.signal(number, self._handle)
+                self.handlers[number] = _Handler(self, previous)
+                signal.signal(number, self.handlers[number])
 
     def stop_listening(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number, previous in self._previous.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, previous)
-            self._previous = {}
+        handlers, self.handlers = self.handlers, {}
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is handler and threading.current_thread() is threading.main_thread():
+                signal.signal(number, _first_in_use(handler))
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        previous = self._previous.get(number, signal.SIG_DFL)
-        if os.getpid() != self._process or not self._previous:  # a forked child, or a handler that outlived its run
-            signal.signal(number, previous)
-            signal.raise_signal(number)
-            return
+    def hear(self, number: int) -> None:
         if number == signal.SIGINT and self._interrupted:
             raise KeyboardInterrupt
         self._interrupted |= number == signal.SIGINT
@@ -60,12 +55,34 @@ class StopSignals:
             # The signal may have interrupted a write to sys.stderr, which cannot be entered twice, or ended its reader.
             with suppress(OSError):
                 os.write(2, f"\nckptmgr: {signal.Signals(number).name}. Saving at the next step.{again}\n".encode())
-        if callable(previous) and previous is not signal.default_int_handler:
+
+
+class _Handler:
+    """It outlives its use in a forked child, under a later handler, and where a manager was dropped unclosed."""
+
+    def __init__(self, listener: StopSignals, previous: Any) -> None:
+        self._listener, self._process, self.previous = weakref.ref(listener), os.getpid(), previous
+
+    @property
+    def listener(self) -> StopSignals | None:
+        listener = self._listener()
+        return listener if listener and self in listener.handlers.values() and os.getpid() == self._process else None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        listener, previous = self.listener, _first_in_use(self.previous)
+        if listener:
+            listener.hear(number)
+        if callable(previous) and not (listener and previous is signal.default_int_handler):
             previous(number, frame)
+        elif not listener:
+            signal.signal(number, previous)
+            signal.raise_signal(number)
 
 
-def _is_ours(handler: object) -> bool:
-    return isinstance(getattr(handler, "__self__", None), StopSignals)
+def _first_in_use(handler: Any) -> Any:
+    while isinstance(handler, _Handler) and not handler.listener:
+        handler = handler.previous
+    return handler
 
 
 def overlook_dead_workers() -> None:
@@ -94,7 +111,7 @@ def starting_workers(context: Any) -> Iterator[None]:
 
 def outlast_stop_signals() -> None:
     """In a loader worker: a signal to the whole job must not end it before the trainer has reached a boundary."""
-    inherited = {number for number in signal.valid_signals() if _is_ours(signal.getsignal(number))}
+    inherited = {number for number in signal.valid_signals() if isinstance(signal.getsignal(number), _Handler)}
     for number in (_STOPS | inherited) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux" and (trainer := multiprocessing.parent_process()):

@@ -1,5 +1,7 @@
 """Signals, exceptions and scripts that simply end, in real processes."""
 
+import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import time
 import pytest
 from support.data import Points, shuffled
 from support.faults import assert_alike, at, debris, intercepted, steps, train, until
+from support.training import Training
 from torch.utils.data import DataLoader
 
 from ckptmgr import Run
@@ -158,6 +161,21 @@ def test_a_signal_while_the_workers_start(api, run, start, number):
     assert Run(run).last.step == 4
 
 
+class SignalsWhenUnpickled:
+    def __reduce__(self):
+        return os.killpg, (0, signal.SIGTERM)
+
+
+@pytest.mark.sweep
+def test_a_signal_while_spawned_workers_import(run, start):
+    dataset = Points(12)
+    dataset.trap = SignalsWhenUnpickled()
+    loader = shuffled(dataset, num_workers=1, multiprocessing_context="spawn")
+    child = start(lambda: train("manager", run, loader=lambda: loader))
+    assert child.wait() == 143, child.log
+    assert Run(run).last.step == 1
+
+
 def test_workers_that_we_did_not_start_may_die_of_the_signal(api, run, start):
     def main():
         other = iter(DataLoader(Points(), num_workers=1))
@@ -238,6 +256,37 @@ def test_the_scripts_own_handlers_run_and_are_put_back(api, run, start):
 
     child = start(main)
     assert child.wait() == 0, child.log
+
+
+def test_runs_may_be_closed_in_any_order(api, run, tmp_path, start):
+    def main():
+        earlier = Training().manager(tmp_path / "earlier")
+        with pytest.raises(SystemExit, match="143"):
+            train(api, run, on={"forward": at(2, lambda _: earlier.close()), "backward": at(5, send(signal.SIGTERM))})
+        assert [signal.getsignal(number) for number in STOPS[:2]] == [signal.SIG_DFL, signal.default_int_handler]
+
+    child = start(main)
+    assert child.wait() == 0, child.log
+    assert Run(run).last.step == 5
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 1)])
+def test_a_manager_that_was_dropped_swallows_no_signal(run, start, number, code):
+    def main():
+        Training().manager(run)
+        gc.collect()
+        signal.raise_signal(number)
+
+    assert start(main).wait() == code
+
+
+def test_a_forked_child_can_be_terminated(run, start):
+    def main():
+        with Training().manager(run), multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(abs, [1])
+            pool.apply_async(time.sleep, [1000])
+
+    assert start(main).wait() == 0
 
 
 def crash(_):
