@@ -9,7 +9,10 @@ from ckptmgr.run.records import Standing
 
 
 class Tree(TypedDict, total=False):
-    """A training state, as a checkpoint stores it. Only `model` is always there. Any tensor may be lazy."""
+    """A training state, as a checkpoint stores it. Only `model` is always there. Any tensor may be lazy.
+
+    Reading checks these types, so they must admit whatever a user's objects can have saved.
+    """
 
     model: dict[str, Any]
     """The live weights, under plain names."""
@@ -19,27 +22,27 @@ class Tree(TypedDict, total=False):
     """The state dict of each optimizer, as torch lays it out."""
     parameter_names: list[list[str]]
     """For each optimizer, the name of the parameter at each position. Without it they are matched by position."""
-    scheduler: list[dict[str, Any]]
-    scaler: dict[str, Any]
+    scheduler: list[Any]
+    scaler: Any
     config: Any
     loss: float
     metadata: dict[str, Any]
     """What a release carries: the schema v1.0 keys but `model`, and the user's own."""
     rng_state: dict[str, Any]
     """In LibreYOLO's layout, with `python` added."""
-    extra: dict[str, Any]
-    state: dict[str, Any]
+    extra: dict[Any, Any]
+    state: dict[Any, Any]
     network: str
     """The prefix, such as `"net."`, of the weights to release."""
     files: dict[str, str]
     """Text files that go beside a directory release, such as a Hugging Face model's `config.json`."""
-    lightning: dict[str, Any]
+    lightning: dict[Any, Any]
     """A Lightning checkpoint, less its weights, optimizers and schedulers."""
     settings: dict[str, str]
     """What must not change unnoticed on resume."""
     loop: dict[str, Any]
     """What an exact resume needs beyond the rest: the data position, pending gradients and running metrics."""
-    carried: dict[str, Any]
+    carried: dict[Any, Any]
     """Keys of a foreign file that mean nothing here. `load` and `convert` hand them on; a release does not."""
 
 
