@@ -13,6 +13,7 @@ from ckptmgr.run.records import TENSORS, Count, FileName, parse
 
 MAX_DIMENSIONS = 64
 _MAX_SPLIT_DIMENSIONS = 8
+_MAX_EXTENT = 2**58  # times the widest dtype, it still fits a 64-bit stride
 Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 
 
@@ -94,6 +95,8 @@ def read_index(checkpoint: Checkpoint) -> list[Part]:
             raise DamagedError(f"{where} names an unknown dtype")
         if sum(record.nbytes for record in part.tensors) != sum(shard.payload for shard in part.shards):
             raise DamagedError(f"{where} does not describe the bytes that the shards hold")
+        if any(0 in record.shape and math.prod(filter(None, record.shape)) > _MAX_EXTENT for record in part.tensors):
+            raise DamagedError(f"{where} gives an empty tensor a shape that no tensor can have")
     return parts
 
 
