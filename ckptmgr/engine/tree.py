@@ -6,7 +6,7 @@ import math
 import pathlib
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -154,6 +154,8 @@ class Encoder:
                 raise _refusal(value, path) from None
             if kind is OrderedDict:  # its tensors keep the names that they would have in a dict
                 return {"$ordered": [self.encode(item, path, depth) for item in simpler]}
+            if kind is set or kind is frozenset:
+                _check_hashed(simpler, path)
             return {f"${codec.tag}": self.encode(simpler, path, depth)}
         if isinstance(value, Tensor):
             if not is_distributed(value) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -172,6 +174,7 @@ class Encoder:
             result[key] = tensor(item, name) if type(item) in ORDINARY else encode(item, name, depth)
         if plain:
             return result
+        _check_hashed(result, path)
         keys = self.encode(list(result), f"{path}/keys", depth)
         return {"$dict": [keys, list(result.values())]}
 
@@ -207,6 +210,14 @@ class Encoder:
         layout = None if tensor.is_contiguous() else CHANNELS_LAST.get(tensor.ndim)
         channels_last = layout is not None and tensor.is_contiguous(memory_format=layout)
         return {"$tensor": [first, tensor.device.type, channels_last]}
+
+
+def _check_hashed(keys: Iterable[Any], path: str) -> None:
+    for key in keys:
+        if isinstance(key, Tensor):
+            raise UnstorableError(f"Cannot save {path}: a tensor is a key of it. Use a name or a position instead.")
+        if type(key) in (tuple, frozenset):
+            _check_hashed(key, path)
 
 
 def _is_json_already(items: list[Any]) -> bool:
@@ -247,7 +258,7 @@ def decode(value: Any, tensors: Mapping[str, LazyTensor], where: str) -> Any:
         kind = type(value)
         if kind is not dict and kind is not list:
             return value
-        if depth > 4 * MAX_DEPTH:  # a tag adds levels of its own
+        if depth > 5 * MAX_DEPTH:  # a tag adds levels of its own
             raise ValueError("it is nested too deeply")
         if kind is list:
             return [visit(item, depth + 1) for item in value]

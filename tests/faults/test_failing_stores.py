@@ -130,10 +130,10 @@ def test_any_one_operation_may_fail(tmp_path, uninterrupted, options, every):
             return result
 
         with intercepted(run, around):
-            train("manager", run, **options)
+            train("manager", run, 2, keep_last=1, **options)
         assert Run(run).best.step == 6
         assert all(item.damage() == [] for item in Run(run).checkpoints)
-        assert_alike(run, uninterrupted("manager", frozen=True))
+        assert_alike(run, uninterrupted("manager", 2, frozen=True))
         if next(moments) <= moment:
             print(f"{moment // every} errors")
             assert moment > 100

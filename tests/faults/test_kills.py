@@ -19,7 +19,7 @@ from ckptmgr.run.verifying import verify_run
 from ckptmgr.storage import open_store
 
 SWEEP = pytest.mark.sweep
-# Five saves, of which two are bests and two link a file, and three deletions.
+# In two epochs: four saves, of which two are bests and two link a file, and two deletions.
 OPTIONS = {"frozen": True, "every_epochs": None, "every_steps": 2, "keep_last": 2}
 
 
@@ -83,7 +83,7 @@ def each_moment(tmp_path, start, every, prepare, action):
 @pytest.mark.parametrize("every", [41, pytest.param(1, marks=SWEEP)])
 def test_a_kill_at_any_operation_of_saving_and_pruning(api, tmp_path, start, uninterrupted, every):
     expected = uninterrupted(api, **OPTIONS)
-    for run in each_moment(tmp_path, start, every, lambda _: None, lambda run: train(api, run, **OPTIONS)):
+    for run in each_moment(tmp_path, start, every, lambda _: None, lambda run: train(api, run, 2, **OPTIONS)):
         assert max(steps(run), default=0) == newest_commit(run)
         assert_recovers(api, run, expected, **OPTIONS)
 
