@@ -91,7 +91,7 @@ class Others:
 
     def holding(self, held, rank):
         if held.box.size == held.shape:
-            return held._replace(identity=rank) if held.name.startswith("rng_state") else held
+            return held._replace(content=rank) if held.name.startswith("rng_state") else held
         rows, (total, *rest) = held.box.size[0], held.shape
         start = min(rank * rows, total)
         return held._replace(box=Box((start, *[0] * len(rest)), (min(rows, total - start), *rest)))
@@ -113,7 +113,7 @@ class Others:
 
     def channel(others):
         class Simulated(ranks.Channel):
-            def __init__(self, timeout):
+            def __init__(self, *_):
                 super().__init__(None)
                 self.size, self.group = others.size, dist.group.WORLD
 
@@ -166,7 +166,7 @@ def measure(directory, size, layers):
         action()
         return time.perf_counter() - began - others.seconds["simulation"]
 
-    with mock.patch.object(ranks, "Channel", others.channel()):
+    with mock.patch.multiple(ranks, Channel=others.channel(), connect=lambda *timeouts: timeouts):
         with CheckpointManager(directory, **parts) as manager:
             parts["optimizer"].step()
             parts["optimizer"].zero_grad()

@@ -25,8 +25,10 @@ class Holding(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     box: Box
-    identity: Hashable
-    """Equal on the ranks that hold the same tensor: a DTensor's mesh, or a plain tensor's hash."""
+    mesh: Hashable
+    """Equal on the ranks that make up one DTensor. None for a plain tensor."""
+    content: int | None
+    """The share's hash, if ranks outside the mesh might hold a copy of it."""
 
 
 class Piece(NamedTuple):
@@ -42,7 +44,7 @@ class Piece(NamedTuple):
 class RankPlan(NamedTuple):
     shards: dict[str, list[Piece]]
     replicas: dict[int, list[str]]
-    """For each numbered set of ranks that this one is in, the tensors that they were found to hold alike."""
+    """For each numbered set of ranks that this one is in, the tensors that only their hashes show to be alike."""
 
 
 def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int) -> tuple[bytes, list[RankPlan]]:
@@ -51,8 +53,12 @@ def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int
     first_holder: dict[object, int] = {}
     # An optimizer numbers its parameters, so two pipeline stages use one name for the state of different ones.
     numbered = part == "optimizer"
+    contents, copied = _contents_of_meshes(holdings)
     for rank, held in enumerate(holdings):
-        for name, dtype, shape, box, identity in held:
+        for name, dtype, shape, box, mesh, content in held:
+            identity = content if mesh is None else contents.get((name, mesh), mesh)
+            if mesh is None:
+                copied.add(name)
             holders.setdefault((name, dtype, shape, identity), {}).setdefault(box, []).append(rank)
             first_holder.setdefault((name, shape, identity) if numbered else name, rank)
 
@@ -76,8 +82,7 @@ def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int
     assigned: list[list[tuple[TensorRecord, Box]]] = [[] for _ in holdings]
     for number, (group_ranks, items) in enumerate(shared.items()):
         _divide(items, [assigned[rank] for rank in group_ranks], shard_bytes)
-        if len(group_ranks) > 1:
-            names = [record.name for record, _ in items]
+        if len(group_ranks) > 1 and (names := [record.name for record, _ in items if record.name in copied]):
             for rank in group_ranks:
                 plans[rank].replicas[number] = names
 
@@ -85,6 +90,18 @@ def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int
     for rank, items in enumerate(assigned):
         _pack(items, f"{part}-{rank:05d}", shard_bytes, shards, plans[rank].shards)
     return msgspec.json.encode(Part(part, shards, records, sorted(set(first_holder.values())))), plans
+
+
+def _contents_of_meshes(holdings: Sequence[Sequence[Holding]]) -> tuple[dict[tuple[str, Hashable], Hashable], set[str]]:
+    """For each name and mesh, the first mesh that holds the same values. Also the names that have such copies."""
+    shards: dict[tuple[str, Hashable], set[tuple[Box, int]]] = defaultdict(set)
+    for held in holdings:
+        for name, _, _, box, mesh, content in held:
+            if mesh is not None and content is not None:
+                shards[name, mesh].add((box, content))
+    first_mesh: dict[Hashable, Hashable] = {}
+    contents = {key: first_mesh.setdefault((key[0], frozenset(found)), key[1]) for key, found in shards.items()}
+    return contents, {name for (name, mesh), first in contents.items() if first != mesh}
 
 
 def _divide(

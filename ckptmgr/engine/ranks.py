@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ckptmgr.engine.rendezvous import connect
 from ckptmgr.errors import CheckpointError, RankError, listed
 
 Value = TypeVar("Value")
@@ -21,18 +22,20 @@ _HEAD = 256
 """The size of a message's first transfer, which holds its length and, for most messages, all of it."""
 _WISHES = 8
 _ON_EVERY_RANK = "Call save, wait, publish and close on every rank, and so too report within an epoch."
+# If one were garbage, a forked loader worker might collect it, and wait for ever for threads that it does not have.
+_open_channels: set["Channel"] = set()
 
 
 class Channel:
     """An ordered conversation of all ranks with rank 0, for one thread at a time."""
 
-    def __init__(self, timeout: float | None) -> None:
-        """Without a timeout, the channel of a process on its own."""
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if timeout else (0, 1)
-        # The group's own methods keep working if a script destroys its process groups while a save is in flight.
-        self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if timeout else None
-        self._timeout = timeout or 0.0
+    def __init__(self, group: Any, timeout: float = _TRAINING_TIMEOUT) -> None:
+        """Without a group, the channel of a process on its own."""
+        self.group, self._timeout = group, timeout
+        self.rank, self.size = (0, 1) if group is None else (int(group.rank()), int(group.size()))
         self._lost: dict[int, str] = {}
+        if group is not None:
+            _open_channels.add(self)
 
     def exchange(
         self, value: Value, decide: Callable[[list[Value]], list[Reply]], *, timeout: float | None = None
@@ -79,10 +82,9 @@ class Channel:
         return result
 
     def close(self) -> None:
-        group, self.group = self.group, None
-        if group is not None and dist.is_initialized():
-            with suppress(ValueError):  # it went with an earlier default group
-                dist.destroy_process_group(group)
+        """Whoever waits for this rank then finds it gone."""
+        self.group = None
+        _open_channels.discard(self)
 
     def _check_alive(self) -> None:
         if self._lost:
@@ -172,9 +174,8 @@ class Ranks:
     def __init__(self, write_timeout: float | None = None) -> None:
         """`write_timeout` is how long a rank's writer waits for the others'. Without it, act as a process alone."""
         many = write_timeout and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self.training = Channel(_TRAINING_TIMEOUT if many else None)
-        self.writing = Channel(write_timeout if many else None)
-        self._votes = Channel(_TRAINING_TIMEOUT if many else None)
+        timeouts = (_TRAINING_TIMEOUT, write_timeout or 0, _TRAINING_TIMEOUT)
+        self.training, self.writing, self._votes = map(Channel, connect(*timeouts) if many else [None] * 3, timeouts)
         self.rank, self.size = self.training.rank, self.training.size
         self._ballot: tuple[Any, Tensor] | None = None
         self._tally = [0] * _WISHES

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from ckptmgr.engine.ranks import Channel
 from ckptmgr.engine.shard import ShardBuffer
 from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY, as_tensor, content_hash, is_distributed, local, local_box
 from ckptmgr.engine.tree import check_storable
+from ckptmgr.errors import UnstorableError
 from ckptmgr.storage import aligned_buffer, padded
 
 
@@ -29,7 +29,7 @@ class Group:
     deferred: bool = False
     """Nothing changes these before `Snapshot.wait_for_copy`, so they may be copied in the background."""
     synchronized: bool = False
-    """Training keeps these alike on the ranks where they start alike, so they need not be compared at each save."""
+    """Training keeps these alike on the ranks where they start alike, so each save compares only a sample."""
     form: object = None
     """If set, the same object only for as long as the tensors keep their names, shapes, dtypes and devices."""
 
@@ -44,10 +44,7 @@ class Layout:
         self.distributed = any(map(is_distributed, tensors.values()))
         self.on_cpu = all(tensor.is_cpu for tensor in tensors.values())
         self.cuda = next((share.device for share in map(local, tensors.values()) if share.is_cuda), None)
-        self.replicas = {
-            number: [name for name in names if not is_distributed(tensors[name])]
-            for number, names in plan.replicas.items()
-        }
+        self.replicas = plan.replicas
         self._buffer: memoryview | None = None
         self._pinned: Pinned | None = None
 
@@ -109,20 +106,24 @@ class Staging:
         layout = self.layouts.get(name)
         if layout is None or (layout.signature is not signature and layout.signature != signature):
             return None
-        replicas = {} if group.synchronized else layout.replicas
-        return {number: content_hash([group.tensors[name] for name in names]) for number, names in replicas.items()}
+        hashes = {}
+        for number, names in layout.replicas.items():
+            shares = [local(group.tensors[name]) for name in (names[:1] + names[-1:] if group.synchronized else names)]
+            hashes[number] = content_hash([_sample(share) for share in shares] if group.synchronized else shares)
+        return hashes
 
     def _holdings(self, group: Group) -> list[Holding]:
         holdings = []
         for name, tensor in group.tensors.items():
             check_storable(name, local(tensor))
-            identity: Any = None
+            box, mesh, spanned = local_box(tensor), None, 1
             if is_distributed(tensor):
                 spec = tensor._spec  # type: ignore[attr-defined]
-                identity = content_hash([spec.mesh.mesh]), str(spec.placements)
-            elif self.channel.size > 1:
-                identity = content_hash([tensor])
-            holdings.append(Holding(name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), local_box(tensor), identity))
+                mesh, spanned = (content_hash([spec.mesh.mesh]), str(spec.placements)), spec.mesh.size()
+                if local(tensor).shape != box.size and (box.volume or local(tensor).numel()):
+                    raise UnstorableError(f"Cannot save {name}: its shard does not have the shape {list(box.size)}.")
+            content = content_hash([local(tensor)]) if spanned < self.channel.size else None
+            holdings.append(Holding(name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), box, mesh, content))
         return holdings
 
     def _deal(self, name: str, holdings: list[list[Holding]]) -> list[tuple[bytes, RankPlan]]:
@@ -155,6 +156,11 @@ def _signature(tensors: dict[str, Tensor]) -> object:
     specs = [getattr(tensor, "_spec", None) for tensor in values if type(tensor) not in ORDINARY]
     on_cpu = next(iter(values)).is_cpu if values else None
     return list(tensors), [tensor.shape for tensor in values], [tensor.dtype for tensor in values], specs, on_cpu
+
+
+def _sample(share: Tensor) -> Tensor:
+    flat = share.detach().reshape(-1)
+    return flat[:: len(flat) // 1024 + 1]
 
 
 def _stale(reports: list[dict[str, dict[int, int] | None]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,12 @@ def _box_of(spec: Any) -> Box:
 
     if any(placement.is_partial() for placement in spec.placements):
         raise UnstorableError("A DTensor with a Partial placement cannot be saved. Redistribute it first.")
+    dims = [getattr(placement, "dim", None) for placement in spec.placements]
+    for i, placement in enumerate(spec.placements):
+        # FSDP's strided shards of a tensor-parallel weight are whole boxes, because later placements split it first.
+        later_splits = math.prod(spec.mesh.size(j) for j in range(i + 1, len(dims)) if dims[j] == dims[i])
+        if getattr(placement, "split_factor", later_splits) != later_splits:
+            raise UnstorableError("A DTensor with interleaved shards cannot be saved or loaded. Redistribute it first.")
     if spec.mesh.get_coordinate() is None:
         return Box((0,) * len(spec.shape), (0,) * len(spec.shape))
     size, start = compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)
@@ -89,10 +96,9 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
-def copy_from_address(target: Tensor, address: int) -> None:
-    """Fill a dense tensor. For a small one, passing the GIL around would cost more than the copy."""
-    size = target.nbytes
-    (_move_with_gil if size < _LARGE else ctypes.memmove)(target.data_ptr(), address, size)
+def move(target: int, source: int, size: int) -> None:
+    """Copy between addresses. For a few bytes, passing the GIL around would cost more than the copy."""
+    (_move_with_gil if size < _LARGE else ctypes.memmove)(target, source, size)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False) -> None:

@@ -334,7 +334,7 @@ class Checkpointer:
         channel.together(saver.drain)
         lost = saver.save if saver.lost else None
         step = self._refused_step if self._refused_step is not None else lost.standing.step if lost else None
-        if step == self.step and not (lost and saver.torn):  # the state that was not saved is still here
+        if step == self.step and not (lost and channel.agree(saver.torn, any)):  # the unsaved state is still here
             self.save(self._owed or "retry", best=lost.best if lost and lost.standing.step == step else None)
             channel.together(saver.drain)
         if saver.lost or self._refused_step is not None:

@@ -113,7 +113,8 @@ class TrainingState:
         if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or wrapper.parameters_to_ignore:
             return False
         # A communication hook may be local SGD's, under which the replicas drift apart.
-        return not wrapper._comm_hooks and wrapper.process_group.size() == torch.distributed.get_world_size()
+        world = torch.distributed.group.WORLD
+        return not wrapper._comm_hooks and world is not None and wrapper.process_group.size() == world.size()
 
     def lacks_moments(self, tree: Tree) -> bool:
         """Whether this rank needs optimizer state that another rank held when the tree was saved."""

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from ckptmgr.errors import OptionError
 from ckptmgr.log import log
 
 
@@ -21,9 +22,12 @@ def _wrappers(model: nn.Module) -> list[Any]:
 
 
 def capture(model: nn.Module) -> list[dict[str, Any]]:
+    wrappers = _wrappers(model)
+    if any(ddp._join_config.enable for ddp in wrappers):
+        raise OptionError("Join is not supported, since all ranks must reach each step. Give them as many batches.")
     return [
         {"ranks": ddp.process_group.size(), "syncs_buffers": ddp.require_forward_param_sync, "order": _order(ddp)}
-        for ddp in _wrappers(model)
+        for ddp in wrappers
     ]
 
 

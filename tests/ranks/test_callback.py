@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from support.data import Points, seed_all
 from support.exactness import EVERYTHING, assert_same
 from support.parallel import Net, place, shard, split, whole
-from support.ranks import Exited, check_every_resume, first, needs_fork, on_ranks, run_ranks
+from support.ranks import Exited, check_every_resume, first, needs_fork, on_ranks, run_ranks, swept
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
@@ -121,14 +121,13 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("every", [2, pytest.param(1, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(("name", "every"), swept(SETUPS, "ddp", "ddp, one rank scores"))
 def test_resume_from_every_point(tmp_path, name, every):
     size, layout, setup = SETUPS[name]
     on_ranks(size, check_every_resume, partial(train, layout=layout, **setup), tmp_path, every=every)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.sweep), "fsdp"])
 def test_ema(tmp_path, layout):
     def with_ema(run, seed):
         return train(run or tmp_path / "again", seed, layout, ema={"decay": 0.9, "tau": 3})
@@ -152,7 +151,7 @@ class Watched(L.Callback):
         self.average = {name: whole(item) for name, item in trainer.checkpoint_callback.ema.state_dict()["ema"].items()}
 
 
-@pytest.mark.parametrize(("layout", "size"), [("zero", 2), ("fsdp", 3)])
+@pytest.mark.parametrize(("layout", "size"), [("zero", 2), pytest.param("fsdp", 3, marks=pytest.mark.sweep)])
 def test_other_strategies_go_on_from_a_checkpoint(tmp_path, layout, size):
     on_ranks(size, train, tmp_path / "run", 0, layout, ema=0.9)
     source = Run(tmp_path / "run").checkpoints[1]

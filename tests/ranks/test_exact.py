@@ -3,8 +3,9 @@
 from functools import partial
 
 import pytest
+import torch
 from support.parallel import train
-from support.ranks import check_every_resume, needs_fork, on_ranks
+from support.ranks import check_every_resume, needs_fork, on_ranks, swept
 
 pytestmark = needs_fork
 
@@ -18,6 +19,7 @@ SETUPS = {
     "zero": (3, "zero", {}),
     "fsdp": (3, "fsdp", {}),
     "fsdp, accumulation over the epoch's end": (2, "fsdp", {"accumulate": 2, "set_to_none": False}),
+    "fsdp, SGD": (2, "fsdp", {"kind": partial(torch.optim.SGD, momentum=0.9)}),
     "tp": (2, "tp", {}),
     "fsdp+tp": (4, "fsdp+tp", {}),
     "hsdp": (4, "hsdp", {}),
@@ -28,8 +30,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("every", [2, pytest.param(1, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(("name", "every"), swept(SETUPS, "ddp", "zero", "fsdp", "tp", "pipeline"))
 def test_resume_from_every_point(tmp_path, name, every):
     size, layout, setup = SETUPS[name]
     on_ranks(size, check_every_resume, partial(train, layout=layout, **setup), tmp_path, every=every)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from support.data import Points, seed_all
+from support.exactness import EVERYTHING
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -103,18 +104,18 @@ class Training:
     loader: DataLoader
 
     @classmethod
-    def of(cls, layout, seed=0, *, width=12, samples=None, loader=None, **ddp):
+    def of(cls, layout, seed=0, *, width=12, kind=torch.optim.AdamW, loader=None, **ddp):
         rank, size = place()
         seed_all(seed)
         model = lay_out(Net(width), layout, **ddp)
         if layout.endswith("zero"):
-            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, model.process_group, lr=0.01)
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, model.process_group, lr=0.01)
         else:
-            optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+            optimizer = kind(model.parameters(), 0.01)
         # The ranks that split a layer between them must feed it the same batch.
         sharing = {"tp": size, "fsdp+tp": 2}.get(layout, 1)
         seed_all(1000 * seed + rank // sharing)
-        data = Points(samples or 6 * size // sharing)
+        data = Points(6 * size // sharing)
         sampler = DistributedSampler(data, size // sharing, rank // sharing)
         return cls(model, optimizer, EMA(model, 0.9, tau=3), DataLoader(data, 2, sampler=sampler, **loader or {}))
 
@@ -154,11 +155,11 @@ class NoManager(contextlib.nullcontext):
         pass
 
 
-def train(run, seed, layout, *, accumulate=1, set_to_none=True, **setup):
+def train(run, seed, layout, *, accumulate=1, set_to_none=True, options=None, **setup):
     """What happened on this rank, and the state in which it ended."""
     training, happened = Training.of(layout, seed, **setup), []
     model, loader = training.model, training.loader
-    with training.manager(run, every_steps=1, keep_last=1000) if run else NoManager() as ckpt:
+    with training.manager(run, **EVERYTHING | (options or {})) if run else NoManager() as ckpt:
         for epoch in ckpt.epochs(2):
             model.train()
             loader.sampler.set_epoch(epoch)
@@ -175,3 +176,10 @@ def train(run, seed, layout, *, accumulate=1, set_to_none=True, **setup):
                 ckpt.report({"val_loss": score})
             happened.append(("validated", score))
     return [*happened, {name: tensor.tolist() for name, tensor in training.state().items()}]
+
+
+def loop(ckpt, training, count, each=lambda: None):
+    for _ in range(count):
+        training.step()
+        each()
+        ckpt.maybe_save()

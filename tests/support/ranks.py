@@ -22,6 +22,7 @@ import torch.distributed as dist
 from support.exactness import assert_same, outcome
 
 from ckptmgr import Run
+from ckptmgr.storage import LocalStore
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 _SECONDS = 100
@@ -83,6 +84,11 @@ def first(action):
     dist.barrier()
 
 
+def swept(setups, *quick):
+    """Parameters: each setup from every checkpoint in the sweep, and the quick ones from every other at all times."""
+    return [*((name, 2) for name in quick), *(pytest.param(name, 1, marks=pytest.mark.sweep) for name in setups)]
+
+
 def check_every_resume(train, directory, *, every=1):
     """On each rank: `train(run, seed)`, resumed from any checkpoint, must be the rest of the uninterrupted run."""
     whole = directory / "whole"
@@ -110,3 +116,19 @@ def logged(level):
         yield messages
     finally:
         logging.getLogger("ckptmgr").removeHandler(handler)
+
+
+def before_shards(action):
+    """On this rank, act before each shard is written."""
+    write = LocalStore.write
+
+    def acting(store, name, data):
+        if name.endswith(".safetensors"):
+            action()
+        write(store, name, data)
+
+    LocalStore.write = acting
+
+
+def steps(run):
+    return [checkpoint.step for checkpoint in Run(run).checkpoints]
