@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from torch import Tensor
 from ckptmgr.engine.boxes import Box
 from ckptmgr.engine.lazy import LazyTensor, Request
 from ckptmgr.engine.shard import row_major
-from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all, copy_from_address, is_dense
+from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all, is_dense, move
 from ckptmgr.engine.tree import decode
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Scratch
 from ckptmgr.run.index import is_sound, read_index, state_file
 from ckptmgr.run.records import CHUNK, TENSORS, File, parse
+from ckptmgr.storage import LocalStore
 from ckptmgr.threads import parallel_map
 
 
@@ -27,9 +28,19 @@ class _Copy(NamedTuple):
     first: int
     last: int
     stored: LazyTensor
-    strides: list[int] | None
-    """None if those bytes are the target's, just as they lie."""
+    strides: list[int]
     target: Tensor
+
+
+class _Move(NamedTuple):
+    """Bytes `first` to `last` of a shard go to `address` just as they lie."""
+
+    first: int
+    last: int
+    address: int
+
+
+_Need = _Copy | _Move
 
 
 class Reader:
@@ -39,6 +50,9 @@ class Reader:
             raise DamagedError("; ".join(problems[:5]))
         self.checkpoint = checkpoint
         self.parts = read_index(checkpoint)
+        self._payload_starts = {
+            shard.name: checkpoint.file(shard.name).size - shard.payload for part in self.parts for shard in part.shards
+        }
         self.scratch = Scratch()
         self._converting = threading.Lock()  # such copies have threads of their own, or a device that may take none
         self._tensors = [
@@ -66,70 +80,78 @@ class Reader:
         return tree
 
     def read(self, requests: Sequence[Request]) -> None:
-        copies: dict[str, list[_Copy]] = defaultdict(list)
+        needs: dict[str, list[_Need]] = defaultdict(list)
         for stored, wanted, target in requests:
-            self._locate(stored, wanted, target, copies)
+            self._locate(stored, wanted, target, needs)
+        # A disk is read a chunk at a time, which stays in the cache and faults few pages in. A request costs more.
+        store = self.checkpoint.store
         spans = [
             (self.checkpoint.file(name), span)
-            for name, wanted_copies in copies.items()
-            for span in _spans(wanted_copies)
+            for name, in_shard in needs.items()
+            for span in _spans(in_shard, by_chunk=isinstance(store, LocalStore))
         ]
-        parallel_map(lambda job: self._read_span(*job), spans, self.checkpoint.store.threads)
+        parallel_map(lambda job: self._read_span(*job), spans, store.threads)
 
-    def _locate(self, stored: LazyTensor, wanted: Box, target: Tensor, copies: dict[str, list[_Copy]]) -> None:
+    def _locate(self, stored: LazyTensor, wanted: Box, target: Tensor, needs: dict[str, list[_Need]]) -> None:
         part, record = stored.key
         if not is_sound(record, part.shards):
             raise DamagedError(f"{self.checkpoint.store}/{TENSORS} does not describe {record.name} soundly")
         width = stored.dtype.itemsize
         for entry in record.boxes:
             shard = part.shards[entry.file]
-            first = self.checkpoint.file(shard.name).size - shard.payload + entry.offset
+            first = self._payload_starts[shard.name] + entry.offset
             if (entry.start, entry.size) == wanted:
-                last = first + math.prod(entry.size) * width
-                as_it_lies = target.dtype == stored.dtype and is_dense(target) and target.nbytes == last - first
-                strides = None if as_it_lies else row_major(entry.size)
-                copies[shard.name].append(_Copy(first, last, stored, strides, target))
+                region, extent = target, math.prod(entry.size)
             elif common := (box := Box(entry.start, entry.size)).overlap(wanted):
                 strides = row_major(box.size)
-                first += width * sum(
-                    index.start * step for index, step in zip(common.within(box), strides, strict=True)
-                )
+                first += width * sum(at.start * step for at, step in zip(common.within(box), strides, strict=True))
                 extent = 1 + sum((length - 1) * step for length, step in zip(common.size, strides, strict=True))
                 region = target.detach()[common.within(wanted)]
-                as_it_lies = region.dtype == stored.dtype and is_dense(region) and extent == common.volume
-                copies[shard.name].append(
-                    _Copy(first, first + extent * width, stored, None if as_it_lies else strides, region)
-                )
+            else:
+                continue
+            last = first + extent * width
+            if region.dtype == stored.dtype and is_dense(region) and region.nbytes == last - first:
+                needs[shard.name].append(_Move(first, last, region.data_ptr()))
+            else:
+                needs[shard.name].append(_Copy(first, last, stored, row_major(entry.size), region))
 
-    def _read_span(self, file: File, copies: list[_Copy]) -> None:
-        start = copies[0].first // CHUNK * CHUNK
-        stop = min(file.size, -(-max(copy.last for copy in copies) // CHUNK) * CHUNK)
+    def _read_span(self, file: File, needs: list[_Need]) -> None:
+        start = needs[0].first // CHUNK * CHUNK
+        stop = min(file.size, -(-max(map(attrgetter("last"), needs)) // CHUNK) * CHUNK)
         with self.scratch.borrow(stop - start) as buffer:
             data = self.checkpoint.read(file, start, stop, buffer)
             raw = as_tensor(data)
-            origin, others = raw.data_ptr() - start, []
-            for copy in copies:
-                if copy.strides is None:
-                    copy_from_address(copy.target, origin + copy.first)
+            origin, copies = raw.data_ptr() - start, []
+            for need in needs:
+                if isinstance(need, _Move):
+                    move(need.address, origin + need.first, need.last - need.first)
                 else:
-                    others.append(copy)
-            dtypes = {copy.stored.dtype for copy in others}
+                    copies.append(need)
+            dtypes = {copy.stored.dtype for copy in copies}
             typed = {dtype: raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype) for dtype in dtypes}
             sources = [
-                typed[stored.dtype].as_strided(target.shape, strides or (), (first - start) // stored.dtype.itemsize)
-                for first, _, stored, strides, target in others
+                typed[stored.dtype].as_strided(target.shape, strides, (first - start) // stored.dtype.itemsize)
+                for first, _, stored, strides, target in copies
             ]
             with self._converting:
-                copy_all([copy.target for copy in others], sources)
+                copy_all([copy.target for copy in copies], sources)
 
 
-def _spans(copies: list[_Copy]) -> list[list[_Copy]]:
-    """Group copies whose chunks touch, so that each group is one read and unwanted chunks are not read."""
-    spans: list[list[_Copy]] = []
+def _spans(needs: list[_Need], *, by_chunk: bool) -> list[list[_Need]]:
+    """Group needs into reads, so that no chunk is read twice or for nothing. With `by_chunk`, into the smallest."""
+    spans: list[list[_Need]] = []
     reached = -1
-    for copy in sorted(copies, key=attrgetter("first")):
-        if copy.first // CHUNK > reached:
+    for need in sorted(_cut_at_chunks(needs) if by_chunk else needs, key=attrgetter("first")):
+        if need.first // CHUNK + by_chunk > reached:
             spans.append([])
-        spans[-1].append(copy)
-        reached = max(reached, -(-copy.last // CHUNK))
+        spans[-1].append(need)
+        reached = max(reached, -(-need.last // CHUNK))
     return spans
+
+
+def _cut_at_chunks(needs: list[_Need]) -> Iterator[_Need]:
+    for need in needs:
+        while isinstance(need, _Move) and (edge := (need.first // CHUNK + 1) * CHUNK) < need.last:
+            yield _Move(need.first, edge, need.address)
+            need = _Move(edge, need.last, need.address + edge - need.first)
+        yield need

@@ -24,13 +24,17 @@ def plain_name(model: nn.Module, name: str) -> str:
     for level in name.split("."):
         if level not in _WRAPPED and not (level == "module" and isinstance(owner, _PARALLEL)):
             kept.append(level)
-        owner = owner._modules.get(level) if owner is not None else None
+        owner = _child(owner, level) if owner is not None else None
     return ".".join(kept)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
+    inner = model.module if isinstance(model, _PARALLEL) else _child(model, "_orig_mod")
     return model if inner is None else unwrapped(inner)
+
+
+def _child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401 (TorchScript's has no get)
 
 
 def misfits(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, list[str]]:
