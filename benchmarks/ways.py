@@ -1,0 +1,262 @@
+"""The ways to save from a plain loop: ckptmgr's manager, and each peer in its best set-up."""
+
+import json
+import os
+import time
+from contextlib import contextmanager, nullcontext
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed._state_dict_utils import _copy_state_dict, _create_cpu_state_dict
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.disk import sync_files
+from ckptmgr import CheckpointManager
+
+
+class Way:
+    name: str
+    needs: str | None = None
+    """A package that may be absent."""
+    asynchronous = True
+    keeps_buffers = False
+    """If so, its first save is measured apart from the others."""
+    copies = 1
+    """How many times the state it holds in host memory, at most."""
+
+    def __init__(self, workload, directory):
+        self.workload, self.directory = workload, directory
+        self.saves, self.stall, self.began = 0, 0.0, 0.0
+        self.before_save = lambda: None
+
+    @property
+    def path(self):
+        """Of the newest save."""
+        return self.directory / str(self.saves)
+
+    def train(self, plan):
+        """Take a step for each item of the plan, and save after it if the item is true."""
+        try:
+            for due in plan:
+                self.step()
+                self.workload.synchronize()
+                if due:
+                    self.begin_save()
+                    self.save()
+                    self.end_save()
+        finally:
+            self.close()
+
+    def begin_save(self):
+        self.saves += 1
+        self.before_save()
+        self.began = time.perf_counter()
+
+    def end_save(self):
+        self.workload.synchronize()
+        self.stall = time.perf_counter() - self.began
+
+    def step(self):
+        self.workload.step()
+
+    def waited(self):
+        """Seconds that the steps since the newest save have waited for it."""
+        return 0.0
+
+    def finish(self):
+        """Return once the newest save is durable. Any thread may call it."""
+        sync_files(self.path)
+
+    def restore(self, done):
+        """Put the newest save into the live objects, and call `done`."""
+        self.load()
+        done()
+
+    def close(self):
+        pass
+
+
+class Manager(Way):
+    name, keeps_buffers = "ckptmgr manager", True
+    copies = 0  # it streams what does not fit
+    options: dict = {"keep_last": 100}  # noqa: RUF012 (no way is charged for deleting old checkpoints)
+
+    def train(self, plan):
+        self.manager = CheckpointManager(self.directory, **self.workload.parts, **self.options)
+        self.manager.restore()
+        super().train(plan)
+
+    def step(self):
+        self.workload.step()
+        self.manager.maybe_save()
+
+    def save(self):
+        self.manager.save()
+
+    def waited(self):
+        return self.manager._core.saver.save.snapshot.waited
+
+    def finish(self):
+        self.manager._core.saver.save.done.wait()
+
+    def restore(self, done):
+        with CheckpointManager(self.directory, **self.workload.parts, **self.options) as manager:
+            manager.restore()
+            done()
+
+    def close(self):
+        self.manager.close()
+
+
+class OverlappingManager(Manager):
+    """Under CUDA the overlap is on by request only."""
+
+    name, options = "ckptmgr manager, overlap=True", {**Manager.options, "overlap": True}
+
+
+class TorchSave(Way):
+    name, asynchronous, copies = "torch.save", False, 0
+
+    def save(self):
+        torch.save(self.workload.state_dict(), self.path)
+
+    def load(self):
+        # load_state_dict would leave the moments lying in the file, unread.
+        stored = [leaf for leaf in tree_leaves(torch.load(self.path, mmap=True)) if torch.is_tensor(leaf)]
+        torch._foreach_copy_(self.workload.tensors(), stored)
+
+
+class Safetensors(Way):
+    name, asynchronous = "safetensors", False
+
+    def flat(self):
+        state = self.workload.state_dict()
+        groups = {"model": state["model"], "ema": state.get("ema", {}).get("ema", {}), **state["optimizer"]["state"]}
+        tensors = {f"{group}/{key}": value for group, entry in groups.items() for key, value in entry.items()}
+        return tensors, {"groups": json.dumps(state["optimizer"]["param_groups"])}
+
+    def save(self):
+        tensors, metadata = self.flat()
+        safetensors.torch.save_file(tensors, self.path, metadata)
+
+    def load(self):
+        tensors, stored = self.flat()[0], safetensors.torch.load_file(self.path)
+        torch._foreach_copy_(list(tensors.values()), [stored[name] for name in tensors])
+
+
+class DCP(Way):
+    name = "DCP async_save"
+
+    def save(self):
+        self.written = dcp.async_save(self.workload.state_dict(), checkpoint_id=self.path, no_dist=True)
+
+    def finish(self):
+        self.written.result()  # it syncs its files
+
+    def load(self):
+        dcp.load(self.workload.state_dict(), checkpoint_id=self.path, no_dist=True)
+
+
+class ReusedStaging(AsyncStager):
+    """DCP's own stager for a reused CPU state dict insists on pinning it, which needs a GPU."""
+
+    _synchronize_after_execute, staged = False, None
+
+    def stage(self, state_dict):
+        self.staged = self.staged or _create_cpu_state_dict(state_dict, pin_memory=torch.cuda.is_initialized())
+        return _copy_state_dict(state_dict, self.staged, non_blocking=torch.cuda.is_initialized(), type_check=False)
+
+    def synchronize_staging(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class TunedDCP(DCP):
+    name, keeps_buffers, stager = "DCP async_save, tuned", True, None
+
+    def save(self):
+        self.stager = self.stager or ReusedStaging()
+        self.written = dcp.async_save(
+            self.workload.state_dict(),
+            storage_writer=dcp.FileSystemWriter(self.path, thread_count=min(os.cpu_count(), 8)),
+            planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
+            async_stager=self.stager,
+            no_dist=True,
+        )
+
+    def close(self):
+        self.stager = None
+
+
+class TorchCheckpointing(Way):
+    """It copies everything in the background, and the script must hold its lock around whatever changes the state."""
+
+    name, needs = "torch_checkpointing, with its lock", "torch_checkpointing"
+    keeps_buffers = True
+
+    def open(self, *, to_save):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        config = CheckpointManager.Config() if to_save else CheckpointManager.Config.with_sync_save()
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)  # its direct I/O fails on ext4
+        return config.build()
+
+    def train(self, plan):
+        self.manager, self._waited = self.open(to_save=True), 0.0
+        self.forward_changes_state = next(self.workload.model.buffers(), None) is not None
+        super().train(plan)
+
+    @contextmanager
+    def locked(self):
+        self.workload.synchronize()
+        began = time.perf_counter()
+        with self.manager.lock():
+            self._waited += time.perf_counter() - began
+            yield
+
+    def step(self):
+        with self.locked() if self.forward_changes_state else nullcontext():
+            self.workload.step(nullcontext if self.forward_changes_state else self.locked)
+
+    def save(self):
+        self._waited = 0.0
+        self.written = self.manager.save(str(self.path), self.workload.state_dict())
+
+    def waited(self):
+        return self._waited
+
+    def finish(self):
+        self.written.result()
+        super().finish()
+
+    def load(self):
+        manager = self.open(to_save=False)
+        manager.load(self.path, into=self.workload.state_dict())
+        manager.close()
+
+    def close(self):
+        self.manager.close()
+        self.manager = None
+
+
+class TorchSnapshot(Way):
+    name = needs = "torchsnapshot"
+
+    def save(self):
+        from torchsnapshot import Snapshot
+
+        self.written = Snapshot.async_take(str(self.path), self.workload.parts)
+
+    def finish(self):
+        self.written.wait()
+        super().finish()
+
+    def load(self):
+        from torchsnapshot import Snapshot
+
+        Snapshot(str(self.path)).restore(self.workload.parts)
