@@ -16,14 +16,15 @@ from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.resolve import use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
+from ckptmgr.manager.fetching import fetch_missing, fetch_stand_in
 from ckptmgr.manager.mirror import Mirror
 from ckptmgr.manager.target import Request, Target
 from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
 from ckptmgr.run.launch import remember
-from ckptmgr.run.listing import counts, enclosing_checkpoint, order_in_name
-from ckptmgr.run.records import MANIFEST, WITHIN_A_STEP, Event, Manifest, Order, seal
+from ckptmgr.run.listing import enclosing_checkpoint, order_in_name
+from ckptmgr.run.records import MANIFEST, WITHIN_A_STEP, Event, Manifest, Order
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import open_store, reporting
 from ckptmgr.threads import spawn
@@ -90,7 +91,7 @@ class Claim:
     def _open_request(self) -> Request:
         """What is left to do of the request: a choice that the run has already carried out is not made again."""
         if self._mirror:
-            self._fetch_from_mirror(self._mirror)
+            fetch_missing(self._mirror, self.writer, self._target.request.start)
         listing = self._listing = Listing.read(self.store)
         # Both, because a start that is damaged or gone must not make a restart roll back again.
         records = [listing.start, listing.checkpoints[-1].manifest if listing.checkpoints else None]
@@ -112,43 +113,6 @@ class Claim:
                 f"{self.store} already holds a run that did not start from {request.key}. Name another directory."
             )
         return request
-
-    def _fetch_from_mirror(self, mirror: Mirror) -> None:
-        local, remote = Listing.read(self.store), mirror.listing()
-        if (
-            local.checkpoints
-            and remote.checkpoints
-            and local.checkpoints[0].manifest.run != remote.checkpoints[0].manifest.run
-        ):
-            raise InUseError(f"The mirror {mirror.store} holds another run. Give each run a mirror of its own.")
-        present = {item.order for item in local.checkpoints}
-        own, theirs = (listing.current[-1].order if listing.current else (0, 0) for listing in (local, remote))
-        # A later start elsewhere sets aside what the mirror never got only if it was a rollback.
-        rolled_back = remote.start and set(remote.start.requests) - set(local.start.requests if local.start else ())
-        later = remote.start and remote.start.generation > (local.start.generation if local.start else 0)
-        follows = later and (rolled_back or own <= theirs)
-        newer = [item for item in reversed(remote.current) if follows or item.order > own]
-        asked = [item for item in remote.checkpoints if item.step == self._target.request.start]
-        problems = list(remote.unreadable.values())
-
-        def pull(checkpoint: Checkpoint) -> bool:
-            try:
-                if checkpoint.order not in present:
-                    log.info("Fetching step %d from the mirror %s.", checkpoint.step, mirror.store)
-                    present.add(mirror.pull(checkpoint, self.writer).order)
-            except DamagedError as error:
-                log.warning("%s.", error)
-                problems.append(str(error))
-            return checkpoint.order in present
-
-        any(pull(item) and not item.diverged and item.manifest.reason != WITHIN_A_STEP for item in newer)
-        for item in filter(None, [remote.best, *asked]):
-            pull(item)
-        if problems and not present:
-            raise DamagedError(f"The mirror {mirror.store} has no usable checkpoint: {listed(problems)}.")
-        if remote.start and follows:
-            with reporting(f"write to {self.store}"):
-                (self.store / STARTS).put(f"{remote.start.generation:06d}.json", seal(remote.start))
 
     def restore(
         self,
@@ -219,13 +183,7 @@ class Claim:
                 yield Checkpoint(self.store / found.name, found)
 
     def _stand_in(self, damaged: Manifest, after: Order) -> Manifest | None:
-        assert self._mirror
-        for item in reversed(self._mirror.listing().checkpoints):
-            between = after < item.order < damaged.order and counts(item.order, damaged.order[0], damaged.lineage)
-            if item.manifest == damaged or (between and not item.diverged):
-                with suppress(DamagedError):
-                    return self._mirror.pull(item, self.writer).manifest
-        return None
+        return fetch_stand_in(self._mirror, self.writer, damaged, after) if self._mirror else None
 
     def _candidates(self, request: Request) -> list[Checkpoint]:
         listing = self._listing = Listing.read(self.store)

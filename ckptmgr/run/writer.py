@@ -115,7 +115,7 @@ class RunWriter:
             if (order_in_name(name) or (0, 0))[0] < self.generation:
                 self.abandon(name)
         with self._tidying():
-            for records in (self.store / STARTS, self.store / HISTORY):
+            for records in (self.store / STARTS, self.store / HISTORY) if isinstance(self.store, LocalStore) else ():
                 for name in records.list():
                     if name.endswith(TEMPORARY):
                         records.remove(name)

@@ -51,7 +51,7 @@ class LocalStore(Store):
         return None
 
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
-        with open(self._path(name), "rb", buffering=0) as file:
+        with open(self._path(name), "rb", buffering=0, opener=_without_waiting) as file:
             size = os.fstat(file.fileno()).st_size
             length = max(0, min(size, size if stop is None else stop) - start)
             target = memoryview(bytearray(length)) if scratch is None else scratch[: padded(length)]
@@ -144,6 +144,11 @@ class LocalStore(Store):
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # generations still fence writers
                 raise
         return lock.release
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A named pipe in a file's place would wait for a writer for ever."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def _directly(descriptor: int, transfer: Callable[[Any], int | None], buffer: memoryview) -> int:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import os
 import shutil
 import sys
 from collections import OrderedDict, defaultdict, deque
@@ -169,6 +170,14 @@ def test_a_file_over_its_limit_is_refused(run, last):
     with (last / table[0]["name"]).open("r+b") as file:
         file.truncate(MAX_FILE_BYTES + 1)
     assert_passed_over(run, last)
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "files.json", STATE])
+def test_a_pipe_in_a_files_place_is_not_waited_for(last, file):
+    (last / file).unlink()
+    os.mkfifo(last / file)
+    with pytest.raises(CheckpointError):
+        load(last)
 
 
 def test_a_newer_format_is_refused_by_name_and_not_passed_over(api, run, last):
