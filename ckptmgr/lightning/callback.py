@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -76,6 +76,11 @@ class LibreCheckpoint(ModelCheckpoint):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None, "_internals": None}
+
+    @cached_property
+    def state_key(self) -> str:
+        """Lightning asks for it at every hook."""
+        return super().state_key
 
     @property
     def directory(self) -> str | None:
