@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class Weights:
         self.model = model
         self._keys: list[str] = []
         self._plain: list[str] = []
+        self._remembered: dict[str, Any] | None = None
         self._keeps_parameters = _accepts_keep_vars(model)
 
     def raw(self) -> dict[str, Any]:
@@ -76,7 +78,18 @@ class Weights:
                 state[name] = parameters.get((value.data_ptr(), value.shape), value)
         return state
 
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """For a block in which the model keeps its tensors, so that one walk over it serves all who ask."""
+        self._remembered = self.live()
+        try:
+            yield
+        finally:
+            self._remembered = None
+
     def live(self) -> dict[str, Any]:
+        if self._remembered is not None:
+            return self._remembered.copy()
         if not _is_stock(self.model):
             return self.rename(self.raw())
         state: Any = OrderedDict()

@@ -79,8 +79,10 @@ class Fit:
         return tree
 
     def _read(self, source: Source) -> tuple[Source, dict[str, Any], Tree]:
-        stored, loader, state = self._check(source), Loader(to_devices=True), self.core.state
-        rest = state.request_training(stored, loader, source.location)
+        loader, state = Loader(to_devices=True), self.core.state
+        with state.weights.unchanging():
+            stored = self._check(source)
+            rest = state.request_training(stored, loader, source.location)
         return source, *read_module(self._trainer, self._internals, state, source, stored, loader, rest)
 
     def start(self, optimizers: list[Tracked]) -> None:

@@ -95,9 +95,10 @@ class Objects:
 
     def _read(self, source: Source) -> tuple[Source, Tree, set[str]]:
         state, where, loader = self._core.state, source.location, Loader(to_devices=True)
-        stored, changed = self._check(source)
-        weights = state.request_weights(stored, loader, where)
-        tree = state.request_training(stored, loader, where) | self._request_own(stored, loader)
+        with state.weights.unchanging():
+            stored, changed = self._check(source)
+            weights = state.request_weights(stored, loader, where)
+            tree = state.request_training(stored, loader, where) | self._request_own(stored, loader)
         loader.read()
         state.finish_weights(stored, weights)
         if odd := self._extra.keys() ^ {*stored.get("extra", {}), *stored.get("loop", {}).get("iterated", ())}:

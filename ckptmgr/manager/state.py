@@ -228,10 +228,11 @@ class TrainingState:
         if settings.replaces_optimizer(changed):
             log.warning("The optimizer is of another kind than that of %s, so it starts without state.", where)
             return
-        matches = self.match(tree, where, whole=False)
-        for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), matches, strict=False):
-            tracked.load(stored, matched)
-        self.load_small(tree, where, changed, group_counts)
+        with self.weights.unchanging():
+            matches = self.match(tree, where, whole=False)
+            for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), matches, strict=False):
+                tracked.load(stored, matched)
+            self.load_small(tree, where, changed, group_counts)
         for kind, objects, stored_states in (
             ("optimizer", self.optimizers, tree.get("optimizer")),
             ("scheduler", self.schedulers, tree.get("scheduler")),
