@@ -17,6 +17,7 @@ from benchmarks import chart, linearity, overheads, report, resources, saving
 from benchmarks.workloads import EVERY_WORKLOAD, SHAPES, WORKLOADS
 
 LINES = [*report.TITLES, "frozen", "idle", "ema", "memory"]
+GPU_WAYS = ["manager", "overlap", "callback", "dcp-tuned"]
 CHART = Path(__file__).resolve().parents[1] / "docs" / "benchmark.svg"
 
 
@@ -30,7 +31,7 @@ def parse():
     add("--scale", type=float, default=1, help="multiplies the size of each workload")
     add("--shapes", action="store_true", help=f"run these workloads instead: {', '.join(SHAPES)}")
     add("--linearity", action="store_true", help="only check the growth at ten times the size and the tensor count")
-    add("--gpu", action="store_true", help="train on a CUDA device, by default the 20gb workload")
+    add("--gpu", action="store_true", help="train on a CUDA device, by default the 20gb workload against tuned DCP")
     add("--directory", help="on the disk to measure; by default the system's temporary one")
     add("--chart", type=Path, help="where to draw it; a run with no other option draws docs/benchmark.svg")
     options = parser.parse_args()
@@ -43,7 +44,7 @@ def parse():
     options.chart = CHART if options == parser.parse_args([]) else options.chart
     options.lines, options.device = set(options.lines), "cuda" if options.gpu else "cpu"
     options.workloads = options.workloads or list(SHAPES if options.shapes else ["20gb"] if options.gpu else WORKLOADS)
-    options.ways = options.ways or [way for way in saving.WAYS if options.gpu or way != "overlap"]
+    options.ways = options.ways or (GPU_WAYS if options.gpu else [way for way in saving.WAYS if way != "overlap"])
     return options
 
 

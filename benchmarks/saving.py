@@ -40,9 +40,9 @@ def repeats(seconds):
 class Turn:
     """One way's share of a round. Its `plan` yields once for each step: true if a save is to follow that step."""
 
-    def __init__(self, way, lines, *, small):
-        self.way, self.lines = way, lines
-        self.quiet_steps = 3 if small else 2
+    def __init__(self, way, lines):
+        self.way, self.lines, self.size = way, lines, way.workload.nbytes
+        self.quiet_steps = 3 if self.size < 100e6 else 2
         self.samples = defaultdict(list)
         self.fingerprint = None
 
@@ -50,11 +50,17 @@ class Turn:
         yield from (False, False)
         if self.way.keeps_buffers:
             yield from self.first_save()
+            self.make_room()
         if self.lines & IN_LOOP:
             yield from self.saves_in_the_loop()
+            self.make_room()
         if self.lines & AT_REST:
             yield from self.save_at_rest()
             self.fingerprint = self.way.workload.fingerprint()
+
+    def make_room(self):
+        if self.size > 2e9:
+            self.way.delete_saves()
 
     def first_save(self):
         yield from (False, True, False)
@@ -122,7 +128,7 @@ class Turn:
 
 def take_turn(kind, workload, lines, root):
     with tempfile.TemporaryDirectory(dir=root) as directory:
-        turn = Turn(kind(workload, Path(directory)), lines, small=workload.nbytes < 100e6)
+        turn = Turn(kind(workload, Path(directory)), lines)
         gc.collect()
         turn.way.train(turn.plan())
         for _ in repeats(1) if "restore" in lines else ():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from contextlib import contextmanager, nullcontext
 
@@ -68,6 +69,11 @@ class Way:
     def finish(self):
         """Return once the newest save is durable. Any thread may call it."""
         sync_files(self.path)
+
+    def delete_saves(self):
+        for path in self.directory.iterdir():
+            if any(map(str.isdigit, path.name)):  # each way's checkpoints have a number in their names
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def restore(self, done):
         """Put the newest save into the live objects, and call `done`."""

@@ -14,7 +14,7 @@ from ckptmgr.engine.tree import Encoder
 from ckptmgr.errors import UnstorableError
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.index import state_file
-from ckptmgr.run.records import MAX_FILE_BYTES, TENSORS, File, hash_chunks
+from ckptmgr.run.records import CHUNK, MAX_FILE_BYTES, TENSORS, File, digest
 from ckptmgr.storage import Bytes, LocalStore, Store
 from ckptmgr.threads import parallel_map, spawn
 
@@ -84,14 +84,19 @@ def reuse_file(file: File, earlier: Earlier, directory: Store, scratch: Scratch)
     if file.size < _REUSE_FROM or file not in earlier.files:
         return False
     try:
-        if isinstance(directory, LocalStore):  # a link would hand damage on for ever, and reading is cheap here
-            with scratch.borrow(file.size + 1) as buffer:
-                if hash_chunks(earlier.store.read(file.name, 0, file.size + 1, buffer)) != file.hashes:
-                    return False
+        # A link would hand damage on for ever, and reading is cheap here.
+        if isinstance(directory, LocalStore) and not _is_intact(file, earlier.store, scratch):
+            return False
         directory.duplicate(file.name, earlier.store)
     except (OSError, NotImplementedError):  # it is gone, or the store cannot link or copy
         return False
     return True
+
+
+def _is_intact(file: File, store: Store, scratch: Scratch) -> bool:
+    with scratch.borrow(CHUNK) as buffer:
+        chunks = (store.read(file.name, start, start + CHUNK, buffer) for start in range(0, file.size, CHUNK))
+        return store.size(file.name) == file.size and tuple(map(digest, chunks)) == file.hashes
 
 
 def write_tree(tree: dict[str, Any], directory: Store) -> Written:
