@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import chain, compress, count
 from operator import attrgetter, ne, not_
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from torch import Tensor
@@ -14,6 +14,14 @@ from ckptmgr.engine.tree import Encoder, view_of
 _TRAITS = (attrgetter("shape"), attrgetter("dtype"), attrgetter("is_cpu"), Tensor.is_contiguous)
 
 
+class _Look(NamedTuple):
+    """What was seen of a table's tensors."""
+
+    pledge: object
+    traits: list[list[Any]]
+    addresses: list[int]
+
+
 class Tables:
     """Keeps their JSON for as long as it stays true. It holds on to no tensor."""
 
@@ -21,22 +29,25 @@ class Tables:
         self.names: list[str] = []
         """Of the tensors that are stored for the tables. It is another list whenever one of them has changed form."""
         self._form: object = None
+        self._looks: dict[str, _Look] = {}
         self._json: list[msgspec.Raw] = []
         self._is_stored: list[bool] = []
 
-    def encoder(self, candidates: Mapping[str, Any]) -> Encoder:
-        """An encoder that has been through each of these, by path, that holds only tensors or dicts of them."""
+    def encoder(self, candidates: Mapping[str, Any], pledges: Mapping[str, object]) -> Encoder:
+        """An encoder that has been through each of these, by path, that holds only tensors or dicts of them.
+
+        While a table's pledge is the same, its owner vouches that the same tensors have the same form and memory.
+        """
         contents = {path: found for path, table in candidates.items() if (found := _contents(table))}
-        tensors = list(chain.from_iterable(values for _, values in contents.values()))
         try:
-            addresses = list(map(Tensor.data_ptr, tensors))
-            traits = [list(map(trait, tensors)) for trait in _TRAITS]
-            traits.append(list(map(Tensor.stride, compress(tensors, map(not_, traits[-1])))))
+            self._looks = {path: self._look(path, values, pledges.get(path)) for path, (_, values) in contents.items()}
         except RuntimeError:  # such as a sparse tensor, which the encoder will refuse by name
             self._form, self.names = None, []
             return Encoder()
+        tensors = list(chain.from_iterable(values for _, values in contents.values()))
+        addresses = list(chain.from_iterable(look.addresses for look in self._looks.values()))
         ties = _ties(tensors, addresses)
-        form = [(path, keys) for path, (keys, _) in contents.items()], traits, ties
+        form = [(path, keys, self._looks[path].traits) for path, (keys, _) in contents.items()], ties
         if form != self._form:
             first = Encoder()
             self._json = [msgspec.Raw(msgspec.json.encode(first.encode(candidates[path], path))) for path in contents]
@@ -48,6 +59,14 @@ class Tables:
         encoder.by_address = dict(zip(compress(addresses, self._is_stored), self.names, strict=True))
         encoder.finished = {id(candidates[path]): json for path, json in zip(contents, self._json, strict=True)}
         return encoder
+
+    def _look(self, path: str, tensors: list[Tensor], token: object) -> _Look:
+        pledge = (token, list(map(id, tensors))) if token else None
+        if pledge and path in self._looks and self._looks[path].pledge == pledge:
+            return self._looks[path]
+        traits = [list(map(trait, tensors)) for trait in _TRAITS]
+        strides = list(map(Tensor.stride, compress(tensors, map(not_, traits[-1]))))
+        return _Look(pledge, [*traits, strides], list(map(Tensor.data_ptr, tensors)))
 
 
 def _contents(table: Any) -> tuple[object, list[Tensor]] | None:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import LazyTensor, Loader
+from ckptmgr.engine.tensors import ORDINARY
 from ckptmgr.errors import MismatchError, OptionError, listed
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _FLATTENING = ("FullyShardedDataParallel", "DeepSpeedEngine")
+_SHAPED = (LazyTensor, *ORDINARY)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -55,7 +57,7 @@ def refuse_misfits(found: Mapping[str, list[str]], where: str, what: str = "mode
 
 
 def _has_shape(value: object) -> bool:
-    return isinstance(value, LazyTensor) or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
+    return type(value) in _SHAPED or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
 
 
 class Weights:

@@ -21,14 +21,19 @@ class Grouping:
         self._members: dict[str, list[str]] = {}
 
     def encode(
-        self, tree: Mapping[str, Any], trainable: Mapping[str, bool], *, synchronized: bool
+        self,
+        tree: Mapping[str, Any],
+        trainable: Mapping[str, bool],
+        pledges: Mapping[str, object],
+        *,
+        synchronized: bool,
     ) -> tuple[dict[str, Any], dict[str, Group]]:
         """`trainable` has each parameter of the model. `synchronized` says that the ranks train the same ones."""
         # The first key to hold a tensor names it, so the large ones go first and keep their plans.
         large = [key for key in ("model", "ema", "optimizer") if key in tree]
         tables = {key: tree[key] for key in large if key != "optimizer"}
         tables |= {f"optimizer/{i}/state": state.get("state") for i, state in enumerate(tree.get("optimizer", ()))}
-        encoder = self._tables.encoder(tables)
+        encoder = self._tables.encoder(tables, pledges)
         if self._sorted is not self._tables.names or self._trainable != trainable:
             self._sorted, self._trainable, self._members = self._tables.names, trainable, {key: [] for key in _GROUPS}
             for name in self._sorted:

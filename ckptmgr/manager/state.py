@@ -94,7 +94,8 @@ class TrainingState:
 
     def encode(self, tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Group]]:
         synchronized = self._is_synchronized() and not tree["loop"]["parameters"]
-        return self._grouping.encode(tree, self._trainable, synchronized=synchronized)
+        pledges = {"ema": self.ema.binding} if self.ema else {}
+        return self._grouping.encode(tree, self._trainable, pledges, synchronized=synchronized)
 
     def defer(self, groups: Mapping[str, Group], *, averages: bool) -> None:
         """Mark the groups that nothing can change without our knowing.

@@ -95,6 +95,8 @@ class EMA:
         self._children = [m._modules for m in modules if m._modules]
         self._known_children = [children.copy() for children in self._children]
         self._averages = [average.to(tensor.device) for average, tensor in zip(self._averages, tensors, strict=True)]
+        self.binding = object()
+        """Another object whenever the averages may have been made anew."""
         self._shares = list(map(local, self._averages)) if self._distributed else self._averages
         self._first = [(type(tensor), tensor.device, tensor.dtype) for tensor in tensors[:1]]
         self._cast_all = any(

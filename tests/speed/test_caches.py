@@ -60,6 +60,16 @@ def test_a_change_of_form_between_saves(tmp_path, change):
     assert len(set(map(id, saved.values()))) == len(set(map(id, fresh.values())))
 
 
+def test_an_average_that_is_made_anew_between_saves(tmp_path):
+    training = Training()
+    with training.manager(tmp_path) as manager:
+        for change in (lambda: None, training.model.double):
+            change()
+            training.ema.reset()
+            manager.save(step=manager.step + 1)
+    assert_holds(tmp_path, 2, training.state())
+
+
 def test_a_tensor_of_the_model_in_extra_is_stored_once(tmp_path):
     model = holder()
     with CheckpointManager(tmp_path, model=model, extra={"same": model.b.data}) as manager:
