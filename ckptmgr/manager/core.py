@@ -84,7 +84,7 @@ class Checkpointer:
         self._owed: str | None = None
         self._refused_step: int | None = None
         """The step of the newest save that a store in trouble kept from being captured."""
-        self._counted_step = 0
+        self._counted_step = self._stream = 0
         self._has_average = self._resharded_between_passes = False
         self._saved_at = time.monotonic()
         self._ballot_is_stale = False
@@ -116,10 +116,11 @@ class Checkpointer:
             self.scores.borrowed = loop.get("borrowed_best", True)
             resharded = bool(loop) and getattr(source.standing, "world_size", 1) != self.ranks.size
             self._resharded_between_passes = resharded and not borrowing.is_within_a_pass(loop)
-            if resharded and self.ranks.rank:
-                borrowing.borrow(loop, self.ranks.rank)
+            if resharded and self._stream:
+                borrowing.borrow(loop, self._stream)
             return read(source)
 
+        self._stream = borrowing.own_stream(self.state.model, self.ranks.training)
         self.state.elsewhere = self.ranks.training.exchange(tuple(self.state.weights.live()), _held_elsewhere)
         result = self.claim.restore(check, read_and_note, self.state.initialise)
         self.restored = True
@@ -156,10 +157,10 @@ class Checkpointer:
         self.loaders.watch()
 
     def own_random_state(self, tree: Tree) -> dict[str, Any]:
-        """The state that this rank saved or, if the ranks have changed, one that no other rank gets."""
+        """The state that this rank saved or, if the ranks have changed, a stream of its own."""
         state, parent = tree.get("rng_state") or {}, self.claim.parent
         resharded = parent and parent.manifest.world_size != self.ranks.size
-        return rng.branched(state, self.ranks.rank) if state and resharded and self.ranks.rank else state
+        return rng.branched(state, self._stream) if state and resharded and self._stream else state
 
     def report(self, metrics: Mapping[str, Any], weights: Weights, *, validation: bool | None = None) -> None:
         if not isinstance(metrics, Mapping):

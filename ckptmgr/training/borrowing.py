@@ -7,9 +7,26 @@ as the script made it.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+from torch import nn
+
 from ckptmgr.engine.lazy import materialize
+from ckptmgr.engine.ranks import Channel
+from ckptmgr.engine.tensors import is_distributed
 from ckptmgr.run.records import digest
 from ckptmgr.training import rng
+
+
+def own_stream(model: nn.Module, channel: Channel) -> int:
+    """This rank's number, but tensor-parallel ranks that were seeded alike share one: they must drop out alike."""
+    mark = ("seed", torch.initial_seed()) if channel.size > 1 and _is_tensor_parallel(model) else ("rank", channel.rank)
+    return channel.exchange(mark, lambda marks: [marks.index(mark) for mark in marks])
+
+
+def _is_tensor_parallel(model: nn.Module) -> bool:
+    by_fsdp = any(hasattr(module, "set_requires_gradient_sync") for module in model.modules())
+    distributed: Any = filter(is_distributed, model.parameters())
+    return any(sum(not placement.is_replicate() for placement in item.placements) > by_fsdp for item in distributed)
 
 
 def fingerprints(generators: Mapping[str, Any]) -> dict[str, str]:
@@ -23,12 +40,12 @@ def left_alone(stored: Mapping[str, Any], made: Mapping[str, str]) -> set[str]:
     return {name for name, fingerprint in theirs.items() if made.get(name) != fingerprint}
 
 
-def borrow(loop: dict[str, Any], rank: int) -> None:
-    """Make rank 0's stored loop this rank's."""
+def borrow(loop: dict[str, Any], stream: int) -> None:
+    """Make rank 0's stored loop that of another stream."""
     loop["borrowed"] = True
     moments = list(_with_keys(loop, {"rng", "loaders"}))
     for moment in moments:  # the workers take their seeds from it
-        moment["rng"] = rng.branched(materialize(moment["rng"]), rank)
+        moment["rng"] = rng.branched(materialize(moment["rng"]), stream)
     for holder in (loop, *moments):
         for state in holder["loaders"].values():
             state.pop("workers", None)

@@ -15,15 +15,18 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp2.py"
 
 # The example, in which rank 1 is killed in the third epoch if it is the first to find the file `kill`.
 KILLING = f"""
-import os, runpy, ckptmgr
+import os, random, runpy, sys, time, ckptmgr, numpy
 
 def update(ema, update=ckptmgr.EMA.update):
     update(ema)
     if ema.updates == 30 and os.environ["RANK"] == "1" and os.path.exists("kill"):
         os.remove("kill")
+        while not any(checkpoint.step == 24 for checkpoint in ckptmgr.Run(sys.argv[1]).checkpoints):
+            time.sleep(0.01)
         os.kill(os.getpid(), 9)
 
 ckptmgr.EMA.update = update
+random.seed(0), numpy.random.seed(0)
 runpy.run_path({str(EXAMPLE)!r})
 """
 LIGHTNING = """
@@ -88,10 +91,10 @@ def only_run():
 
 
 def test_the_example_recovers_by_itself_by_command_and_on_other_ranks():
-    torchrun(2, EXAMPLE, "whole")
+    Path("train.py").write_text(KILLING)
+    torchrun(2, "train.py", "whole")
     assert Run("whole").best.metrics["val/loss"] < 1 and load("whole/release")["model"]["head.weight"].shape == (32, 64)
 
-    Path("train.py").write_text(KILLING)
     Path("kill").touch()
     assert "from step 24" in torchrun(2, "--max-restarts=1", "train.py", "restarted")
     assert_same(outcome("restarted"), outcome("whole"))

@@ -191,6 +191,24 @@ def test_data_and_random_streams(tmp_path, before, after, stop_after, loader):
     assert later[0][0][0][2]["shared"] not in [draws["shared"] for _, _, draws in earlier[0][0]]
 
 
+def test_only_tensor_parallel_ranks_go_on_drawing_alike(saved, tmp_path):
+    def first_draws():
+        draws = {}
+        for layout in ("tp", "fsdp+tp", "hsdp", "ddp"):
+            training = Training.of(layout)
+            if "tp" not in layout:
+                torch.manual_seed(0)
+            with training.manager(tmp_path / layout, resume=next(iter(saved))) as ckpt:
+                ckpt.restore()
+            draws[layout] = torch.rand(()).item()
+        return draws
+
+    results = on_ranks(4, first_draws)
+    for layout, streams in {"tp": [0] * 4, "fsdp+tp": [0, 0, 2, 2], "hsdp": [0, 1, 2, 3], "ddp": [0, 1, 2, 3]}.items():
+        draws = [result[layout] for result in results]
+        assert [draws.index(value) for value in draws] == streams
+
+
 def test_each_rank_reads_only_its_share(tmp_path):
     def model():
         return nn.Sequential(*(nn.Linear(4096, 1536, bias=False) for _ in range(2)))
