@@ -166,16 +166,20 @@ def measure(directory, size, layers):
         action()
         return time.perf_counter() - began - others.seconds["simulation"]
 
+    def save():
+        parts["optimizer"].step()
+        return run(lambda: (manager.save(), manager.wait()))
+
     with mock.patch.multiple(ranks, Channel=others.channel(), connect=lambda *timeouts: timeouts):
         with CheckpointManager(directory, **parts) as manager:
             parts["optimizer"].step()
-            parts["optimizer"].zero_grad()
             lines["Planning, once"] = f"{run(manager.maybe_save):.1f} s"
-            manager.save(), manager.wait()
-            seconds = run(lambda: (manager.save(step=2), manager.wait()))
+            save()
+            seconds = save()
             agreeing, count = others.seconds["exchanges"], others.seconds["count"]
             lines["Rank 0's time for the other ranks, each save"] = f"{agreeing:.2f} s in {count} exchanges"
             lines["Rank 0's whole save, with its own share and the index"] = f"{seconds:.2f} s"
+            lines["  and with the deletion of an old checkpoint"] = f"{save():.2f} s"
         with counting_reads() as reads, CheckpointManager(directory, **parts) as manager:
             seconds = run(manager.restore)
     lines["One rank's resume"] = f"{seconds:.1f} s, {len(reads):,} reads, {sum(reads) / 1e6:,.0f} MB"
@@ -193,7 +197,7 @@ def describe(checkpoint):
         "Metadata, each save": f"{metadata / 1e6:,.0f} MB ({metadata / sum(shards):.3%} of the data)",
         "  the ranks' state trees": f"{trees / 1e6:,.1f} MB",
         **{f"  {name}": f"{sizes[name] / 1e6:,.3f} MB" for name in (TENSORS, FILES, MANIFEST)},
-        "Files written, each save": f"{len(sizes):,}, {len(sizes) / checkpoint.manifest.world_size:.0f} for each rank",
+        "Files, each a request to write and later one to delete": f"{len(sizes):,}",
     }
 
 
