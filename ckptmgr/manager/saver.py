@@ -94,6 +94,12 @@ class Saver:
         return self._is_fatal or time.monotonic() - self._failing_since > self.patience or self._stalled_for_good()
 
     @property
+    def score_to_beat(self) -> float | None:
+        """That of a best on its way, or else of the committed one. A best that diverged or was lost does not count."""
+        best = (self.save.best if self.save and self.busy else None) or self.best
+        return best.value if best else None
+
+    @property
     def streaming_patience(self) -> float:
         """How long training stands still for one shard. If that was too short, the store is slow and gets longer."""
         return max(self.patience, _STALL_SECONDS) if isinstance(self._error, SpoiledError) else self._stall_seconds
