@@ -15,10 +15,12 @@ from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
 from ckptmgr.errors import CheckpointError, MismatchError, OptionError
 from ckptmgr.training.guard import has_aliases
 
-_CAST_BYTES = 32 << 20
+_CAST_BYTES = 4 << 20  # with more at a time the allocator would ask for fresh pages, which cost more than the sums
+_PIECE_BYTES = 16 << 20
+DECAY, TAU = 0.9998, 2000
 
 
-def check_settings(decay: object = 0.9998, tau: object = 2000) -> None:
+def check_settings(decay: object, tau: object) -> None:
     if isinstance(decay, bool) or not isinstance(decay, Real) or not 0 <= float(decay) < 1:
         raise OptionError(f"The EMA's decay must be at least 0 and below 1, such as 0.9998, not {decay!r}.")
     if isinstance(tau, bool) or not isinstance(tau, Real) or not float(tau) >= 0:
@@ -31,7 +33,7 @@ class EMA:
     Averages are held in at least fp32. Float buffers are averaged and integer ones copied.
     """
 
-    def __init__(self, model: nn.Module, decay: float = 0.9998, tau: float = 2000) -> None:
+    def __init__(self, model: nn.Module, decay: float = DECAY, tau: float = TAU) -> None:
         check_settings(decay, tau)
         self.model, self.decay, self.tau = model, float(decay), tau
         self.before_change: Callable[[], None] | None = None
@@ -138,15 +140,8 @@ class EMA:
             # Unlike a product and a sum, lerp leaves the average of a frozen weight exactly as it is.
             if start:
                 torch._foreach_lerp_(averages[:start], live[:start], weight)
-            while start < self._averaged:
-                casts: list[Tensor] = []
-                size = 0
-                while start + len(casts) < self._averaged and size < _CAST_BYTES:
-                    casts.append(live[start + len(casts)].to(averages[start + len(casts)].dtype))
-                    size += casts[-1].nbytes
-                torch._foreach_lerp_(averages[start : start + len(casts)], casts, weight)
-                start += len(casts)
-            _copy(averages[start:], live[start:])
+            _lerp_casting(averages[start : self._averaged], live[start : self._averaged], weight)
+            _copy(averages[self._averaged :], live[self._averaged :])
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
@@ -206,6 +201,23 @@ def _is_float(tensor: Tensor) -> bool:
 
 def _form(tensor: Tensor) -> object:
     return tensor.shape, is_distributed(tensor), local(tensor).shape
+
+
+def _lerp_casting(averages: list[Tensor], live: list[Tensor], weight: float) -> None:
+    """lerp takes no mixed dtypes, so the weights are cast, a little at a time."""
+    targets, casts, size = [], [], 0
+    for whole, tensor in zip(averages, live, strict=True):
+        count = -(-whole.nbytes // _PIECE_BYTES)
+        for average, piece in (
+            zip(whole.chunk(count), tensor.chunk(count), strict=True) if count > 1 else [(whole, tensor)]
+        ):
+            targets.append(average)
+            casts.append(piece.to(average.dtype))
+            if (size := size + average.nbytes) >= _CAST_BYTES:
+                torch._foreach_lerp_(targets, casts, weight)
+                targets, casts, size = [], [], 0
+    if targets:
+        torch._foreach_lerp_(targets, casts, weight)
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torchmetrics import MeanMetric
 
-from ckptmgr import CheckpointManager, load
+from ckptmgr import EMA, CheckpointManager, load
 from ckptmgr.engine import staging, tree
 from ckptmgr.engine.weights import Weights
 
@@ -114,6 +114,17 @@ def test_the_collector_is_left_as_it_was(tmp_path, enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_half_precision_weights_are_averaged_in_pieces():
+    model = nn.Sequential(nn.Embedding(9001, 1024), nn.Linear(1024, 2000), nn.BatchNorm1d(3)).bfloat16()
+    ema, before = EMA(model, 0.5, 0), {name: value.float() for name, value in model.named_parameters()}
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    ema.update()
+    averages = ema.state_dict()["ema"]
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(averages[name], (before[name] + parameter.detach().float()) / 2)
 
 
 class Noted(nn.Linear):
