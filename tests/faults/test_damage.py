@@ -146,6 +146,16 @@ def test_weights_that_are_not_finite_never_replace_the_last_finite_ones(api, run
     assert_alike(run, uninterrupted(api))
 
 
+def test_the_score_of_diverged_weights_is_not_the_one_to_beat(api, run):
+    def recover(module):
+        module.settle()
+        for holder in (module.state_dict(), module.core().state.ema.averages()):
+            holder["net.4.bias"].zero_()
+
+    train(api, run, on={"stepped": at(6, poison(math.nan)), "forward": at(7, recover)})
+    assert (Run(run).best.step, load(run)["best_metric_value"]) == (9, 2.0)
+
+
 def test_a_run_that_diverged_before_its_first_save_is_not_resumed(api, run):
     train(api, run, 1, on={"stepped": at(1, poison(math.nan))})
     with pytest.raises(DamagedError, match="has diverged"):

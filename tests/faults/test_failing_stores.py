@@ -112,29 +112,39 @@ def test_a_real_refusal_raises_and_the_first_checkpoint_survives(api, start, uni
         assert_alike(run, uninterrupted(api, frozen=True))
 
 
+class OneError:
+    """Falls just before or just after one operation on a checkpoint or the history."""
+
+    def __init__(self, moment):
+        self.moments_left = moment
+
+    def __call__(self, perform, operation, *paths):
+        if not any(part.startswith(("step-", "history")) for part in paths[-1].parts):
+            return perform()
+        self._pass_a_moment()
+        result = perform()
+        self._pass_a_moment()
+        return result
+
+    def _pass_a_moment(self):
+        self.moments_left -= 1
+        if self.moments_left == -1:
+            raise OSError(errno.EIO, "Input/output error")
+
+
 @pytest.mark.parametrize("every", [19, pytest.param(1, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("options", [{"frozen": True}, STREAMED], ids=["staged", "streamed"])
 def test_any_one_operation_may_fail(tmp_path, uninterrupted, options, every):
     """Once it has started, a run gets over an error wherever it falls, and whether or not the call took effect."""
     options = {**options, "max_staging_bytes": 256 << 10} if options is STREAMED else options
     for moment in itertools.count(every // 2, every):
-        run, moments = tmp_path / str(moment), itertools.count()
-
-        def around(perform, operation, *paths):
-            if not any(part.startswith(("step-", "history")) for part in paths[-1].parts):
-                return perform()
-            for action in (perform, None):
-                if next(moments) == moment:  # noqa: B023
-                    raise OSError(errno.EIO, "Input/output error")
-                result = action() if action else result  # noqa: F821
-            return result
-
-        with intercepted(run, around):
+        run, error = tmp_path / str(moment), OneError(moment)
+        with intercepted(run, error):
             train("manager", run, 2, keep_last=1, **options)
         assert Run(run).best.step == 6
         assert all(item.damage() == [] for item in Run(run).checkpoints)
         assert_alike(run, uninterrupted("manager", 2, frozen=True))
-        if next(moments) <= moment:
+        if error.moments_left >= 0:
             print(f"{moment // every} errors")
             assert moment > 100
             break
@@ -241,6 +251,7 @@ def test_training_goes_on_through_a_stall(api, run, disk, uninterrupted, quick_s
 
 @pytest.mark.parametrize("options", [{}, STREAMED], ids=["staged", "streamed"])
 def test_a_stall_that_lasts_raises_and_the_process_ends(api, run, disk, start, options):
+    train(api, run, 1, **options)
     child = start(lambda: train(api, run, retry_minutes=0.003, on=schedule(at_4=disk.stall), **options))
     assert child.wait() == 1
     assert "StorageError" in child.log and "has not answered" in child.log

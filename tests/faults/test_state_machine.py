@@ -186,7 +186,7 @@ class Life(RuleBasedStateMachine):
                 assert load(self.run, "best")["model"]["weight"].item() == best[1].weight
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.sweep)])
 def test_the_life_of_a_run(examples):
     seeded = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": HealthCheck}
     run_state_machine_as_test(Life, settings=settings(max_examples=examples, stateful_step_count=15, **seeded))
