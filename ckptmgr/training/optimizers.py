@@ -127,7 +127,7 @@ class Tracked:
                 )
             placed = dict(zip((i for group in groups for i in group["params"]), self.parameters, strict=True))
             if names is None and type(self.holder).__module__.startswith("torch.optim."):
-                _require_shapes(stored["state"], placed, where)
+                _require_shapes(stored.get("state", {}), placed, where)
             return placed
         matched = {i: known[name] for i, name in enumerate(names) if name in known}
         name_of = {id(parameter): name for name, parameter in known.items()}

@@ -106,6 +106,21 @@ def test_the_first_rank_with_a_score_decides(tmp_path, reporting, best):
     assert (found.step, found.metrics["val_loss"]) == best
 
 
+def test_a_best_reported_before_the_update_is_saved_by_all(tmp_path):
+    def work():
+        training = Training.of("fsdp")
+        with training.manager(tmp_path) as ckpt:
+            for i, batch in ckpt.batches(training.loader):
+                training.loss(batch).backward()
+                if i == 1:
+                    ckpt.report({"val_loss": 1})
+                    scored = training.state()["model up.weight"]
+                training.update()
+        return scored
+
+    assert_same(on_ranks(2, work)[0], load(tmp_path, "best")["train_model"]["up.weight"])
+
+
 def test_calls_that_only_some_ranks_make_are_errors(tmp_path):
     def report_within_an_epoch(ckpt, training):
         for i, batch in ckpt.batches(training.loader):

@@ -143,6 +143,16 @@ def test_a_signal_to_one_rank(tmp_path):
         assert 1 < len(resumed) < len(uninterrupted) and resumed == uninterrupted[-len(resumed) :]
 
 
+def test_jobs_that_run_out_of_time_add_up_to_the_whole_run(tmp_path):
+    def jobs():
+        for seed in range(6):
+            happened = train(tmp_path, seed, "ddp", max_time={"microseconds": 1})
+            assert Run(tmp_path).last.step == seed + 1
+        assert happened[-1] == train(None, 0, "ddp")[-1]
+
+    on_ranks(2, jobs)
+
+
 class Watched(L.Callback):
     def on_train_start(self, trainer, module):
         moments = getattr(trainer.optimizers[0], "optim", trainer.optimizers[0]).state

@@ -16,6 +16,8 @@ SETUPS = {
     "ddp, unused parameters": (3, "ddp", {"find_unused_parameters": True}),
     "ddp, accumulation over the epoch's end": (3, "ddp", {"accumulate": 2}),
     "ddp, workers": (2, "ddp", {"loader": {"num_workers": 1}}),
+    "ddp in extra": (3, "ddp", {"options": {"in_extra": True}}),
+    "fsdp in extra": (2, "fsdp", {"options": {"in_extra": True}}),
     "zero": (3, "zero", {}),
     "fsdp": (3, "fsdp", {}),
     "fsdp, accumulation over the epoch's end": (2, "fsdp", {"accumulate": 2, "set_to_none": False}),

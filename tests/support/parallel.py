@@ -120,7 +120,14 @@ class Training:
         return cls(model, optimizer, EMA(model, 0.9, tau=3), DataLoader(data, 2, sampler=sampler, **loader or {}))
 
     def manager(self, run, **options):
-        return CheckpointManager(run, model=self.model, optimizer=self.optimizer, ema=self.ema, **options)
+        objects = {"model": self.model, "optimizer": self.optimizer, "ema": self.ema}
+        if options.pop("in_extra", False):
+            objects = {
+                "model": nn.Identity(),
+                "optimizer": self.optimizer,
+                "extra": {"net": self.model, "ema": self.ema},
+            }
+        return CheckpointManager(run, **objects, **options)
 
     def loss(self, batch):
         return (self.model(batch[1]) - batch[2]).square().mean()
