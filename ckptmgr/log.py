@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from ckptmgr.redact import redact_text
 
@@ -22,7 +22,11 @@ class _Fallback(logging.Handler):
         if log.handlers == [self] and not logging.getLogger().handlers:
             bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
             # A progress bar that is showing is taken down for the line, and drawn again under it.
-            with bars.external_write_mode(sys.stderr) if bars and bars._instances else nullcontext():
+            # Ctrl-C may have ended the reader of a pipe, which must not fail the save that is being logged.
+            with (
+                suppress(OSError, ValueError),
+                bars.external_write_mode(sys.stderr) if bars and bars._instances else nullcontext(),
+            ):
                 logging.StreamHandler(sys.stderr).emit(logging.makeLogRecord({"msg": f"ckptmgr: {record.msg}"}))
 
 

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 SECRET = "<omitted: secret>"
 
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|password|passwd|passphrase|pwd|credentials?|auth|authorization|apikey|token"
-    r"|(?:api|access|secret|private|account|license|wandb|openai|comet|auth|aws|ssh|hf|s3)_key(?:_id)?"
+    r"(?:^|_)(?:secrets?|passwords?|passwd|passphrase|pwd|credentials?|auth|authorization|apikey"
+    r"|(?:hf|api)?token(?:_value)?"
+    r"|(?:api|access|secret|private|account|license|subscription|encryption|auth|ssh|s3|aws|azure|gcp|google|hf|wandb"
+    r"|comet|neptune|kaggle|roboflow|openai|anthropic|gemini)_keys?(?:_id)?"
+    r"|(?:db|database|smtp|ftp|proxy|user|admin)_pass|webhook(?:_url)?"
     r"|connection_string|storage_options)$"
 )
 # In language models a token is a piece of text.
 _VOCABULARY = re.compile(
-    r"(?:^|_)(?:pad|padding|bos|eos|eot|eod|unk|unknown|sep|cls|class|mask|start|end|stop|special|blank|image|video"
+    r"(?:^|_)(?:pad|padding|sos|bos|eos|eot|eod|unk|unknown|sep|cls|class|mask|start|end|stop|special|blank|image|video"
     r"|audio|placeholder|initializer|prefix|suffix|delimiter|first|last|next|per|max|min|num|n)_token$"
 )
 _SECRET_TEXT = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s]+(?=@)"  # user:password@host
     r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16})\b"
+    r"|\b(?:AIza[\w-]{35}|xox[abp]-[\w-]{20,})|(?<=hooks\.slack\.com/services/)[\w/]+"
 )
 # name=value and "name": "value", as in overrides, query strings and JSON.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']\s*:\s*)(?=(?P<value>"[^"]*"|'[^']*'|[^\s&,}]+))""")

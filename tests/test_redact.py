@@ -4,7 +4,8 @@ from ckptmgr.redact import SECRET, is_secret_name, redact_command, redact_text
 
 
 @pytest.mark.parametrize(
-    "name", ["--hf-token", "token", "wandbApiKey", "AWS_SECRET_ACCESS_KEY", "db.password", "storage_options"]
+    "name",
+    ["--hf-token", "token", "wandbApiKey", "AWS_SECRET_ACCESS_KEY", "db.password", "gemini_key", "db_pass", "api_keys"],
 )
 def test_secret_names(name):
     assert is_secret_name(name)

@@ -98,7 +98,7 @@ class Loader:
         """`like` is live state of the same structure, whose tensors lend their devices, strides and sharding."""
         if isinstance(value, LazyTensor):
             if value not in self._made:
-                if isinstance(like, Tensor) and like.shape == value.shape:
+                if isinstance(like, Tensor) and not torch.nn.parameter.is_lazy(like) and like.shape == value.shape:
                     target = value.empty_like(like)
                 else:
                     target = value.empty(value.device if value.device == self._accelerator else "cpu")
@@ -108,6 +108,8 @@ class Loader:
             if value not in self._made:
                 self._made[value] = self.tree(value.data).numpy().view(value.dtype).reshape(value.shape)
             return self._made[value]
+        if type(value) in (set, bytearray, np.ndarray):  # the lazy tree may be read again
+            return value.copy()
         return map_children(value, lambda key, child: self.tree(child, _child(like, key)))
 
     def read(self) -> None:

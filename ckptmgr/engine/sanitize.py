@@ -43,7 +43,8 @@ def _clean(value: Any, secret: bool, parents: tuple[int, ...]) -> Any:
         return value
     if type(value) is str:
         is_reference = re.fullmatch(r"\$\{[^,]*\}", value)  # after a comma comes a default, which may be the secret
-        return SECRET if secret and value and not is_reference else redact_text(value)
+        is_marker = re.fullmatch(r"<\|?/?\w+\|?>|\[[A-Z]+\]", value)  # a token of a vocabulary
+        return SECRET if secret and value and not (is_reference or is_marker) else redact_text(value)
     if id(value) in parents or len(parents) >= MAX_DEPTH // 2 or (secret and isinstance(value, bytes)):
         return f"{_OMITTED}{type_name(value)}>"
     if isinstance(value, DictConfig | ListConfig):

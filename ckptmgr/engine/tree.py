@@ -247,6 +247,8 @@ def _refusal(value: object, path: str) -> UnstorableError:
     if type(value) in ORDINARY and isinstance(value, Tensor):
         kind = f"a {value.layout} tensor of {value.dtype} on {value.device}".replace("torch.strided ", "")
         return UnstorableError(f"Cannot save {path}: it is {kind}. Keep a dense tensor of an ordinary dtype instead.")
+    if isinstance(value, tuple):
+        return UnstorableError(f"Cannot save {path}: it is a {type_name(value)}. Keep it as a plain tuple instead.")
     return UnstorableError(
         f"Cannot save {path}: it is a {type_name(value)}, and checkpoints hold no pickles. "
         "Keep tensors, arrays, numbers, strings and plain containers of them instead."

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,14 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _FLATTENING = ("FullyShardedDataParallel", "DeepSpeedEngine")
 _SHAPED = (LazyTensor, *ORDINARY)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+before_loading: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
+"""For a model that a manager is saving, what to call before other weights are loaded into it."""
+
+
+def announce_loading(model: nn.Module, *_: Any) -> None:
+    if call := before_loading.get(unwrapped(model)):
+        call()
 
 
 def plain_name(model: nn.Module, name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ckptmgr.engine.lazy import materialize
-from ckptmgr.engine.weights import Weights
+from ckptmgr.engine.weights import Weights, announce_loading
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
@@ -46,6 +46,7 @@ def load_weights(
     allow_pickle: bool = False,
 ) -> Model:
     """Load the weights that `publish` would release into `model`, strictly, and return it."""
+    announce_loading(model)
     weights = Weights(model)
 
     def read(opened: Source) -> None:

@@ -10,10 +10,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from ckptmgr.engine.weights import plain_name
+from ckptmgr.errors import listed
+from ckptmgr.log import log
 
 _PLAIN = (bool, int, float, type(None))
+
+
+def is_hooked(trainer: Any, hook: str) -> bool:
+    """Whether the module, or any callback but a progress bar or ours, has this hook."""
+    others = [item for item in trainer.callbacks if not isinstance(item, ProgressBar | Checkpoint)]
+    overrides = any(getattr(type(item), hook) is not getattr(Callback, hook) or hook in vars(item) for item in others)
+    return overrides or getattr(type(trainer.lightning_module), hook) is not getattr(LightningModule, hook)
 
 
 class EpochAttributes:
@@ -26,17 +36,13 @@ class EpochAttributes:
         trainer, module = self._trainer, self._trainer.lightning_module
         owners = {f"module {plain_name(module, name)}": child for name, child in module.named_modules()}
         owners |= {f"callback {item.state_key}": item for item in trainer.callbacks if not _is_lightnings(item)}
-        owners |= {f"dataset {i}": getattr(loader, "dataset", loader) for i, loader in enumerate(loaders)}
+        owners |= {f"dataset {i}": dataset for i, dataset in enumerate(_datasets(loaders))}
         owners |= {"datamodule": trainer.datamodule, "trainer": trainer}
         return {key: owner for key, owner in owners.items() if hasattr(owner, "__dict__")}
 
     @contextmanager
     def watching(self, loaders: Iterable[Any]) -> Iterator[None]:
-        trainer, hook = self._trainer, "on_train_epoch_start"
-        hooked = getattr(type(trainer.lightning_module), hook) is not getattr(LightningModule, hook) or any(
-            getattr(type(item), hook) is not getattr(Callback, hook) and "progress" not in type(item).__module__
-            for item in trainer.callbacks
-        )
+        hooked = is_hooked(self._trainer, "on_train_epoch_start")
         before = [(key, owner, vars(owner).copy()) for key, owner in self._owners(loaders).items()] if hooked else []
         yield
         for key, owner, old in before:
@@ -63,11 +69,27 @@ class EpochAttributes:
                 attributes[name] = value
             self._names[key] = set(saved[key])
 
-    def take_back(self) -> None:
-        while self._lent:
-            attributes, name, lent, own = self._lent.pop()
-            if attributes.get(name) is lent:
-                attributes[name] = own
+    @contextmanager
+    def taken_back(self) -> Iterator[None]:
+        lent, self._lent = [entry for entry in self._lent if entry[0].get(entry[1]) is entry[2]], []
+        for attributes, name, _, own in lent:
+            attributes[name] = own
+        yield
+        if unset := [name for attributes, name, _, own in lent if attributes.get(name) is own]:
+            log.warning(
+                "Not bit for bit, if on_train_epoch_start sets %s only once: it is back at its first value. "
+                "Set it in every epoch, or keep it in on_save_checkpoint.",
+                listed(unset),
+            )
+
+
+def _datasets(holders: Iterable[Any], depth: int = 4) -> Iterator[Any]:
+    """Those behind a Subset or a ConcatDataset too."""
+    for holder in holders if depth else ():
+        yield holder
+        attributes = getattr(holder, "__dict__", {})
+        inner = attributes.get("datasets") if isinstance(attributes.get("datasets"), list | tuple) else ()
+        yield from _datasets([attributes["dataset"]] if "dataset" in attributes else inner or (), depth - 1)
 
 
 def _is_lightnings(callback: object) -> bool:

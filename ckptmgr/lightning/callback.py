@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from ckptmgr.interop.resolve import use_source
 from ckptmgr.lightning import private
 from ckptmgr.lightning.fit import Fit
 from ckptmgr.lightning.naming import run_name
+from ckptmgr.lightning.position import Position
 from ckptmgr.lightning.restoring import convert_precision, has_averaging, load_for_inference, network_prefix
 from ckptmgr.log import log
 from ckptmgr.manager.state import TrainingState
@@ -27,7 +28,7 @@ from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import open_store
-from ckptmgr.training.ema import EMA, check_settings
+from ckptmgr.training.ema import DECAY, EMA, TAU, check_settings
 from ckptmgr.training.optimizers import Tracked
 
 _STRATEGIES = (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
@@ -36,7 +37,12 @@ _STRATEGIES = (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
 class _Chosen(str):
     """A path that remembers whether it was asked for as `"best"` or `"last"`, which Lightning does not pass on."""
 
-    word = "best"
+    word: str
+
+    def __new__(cls, path: str, word: str) -> "_Chosen":
+        chosen = super().__new__(cls, path)
+        chosen.word = word
+        return chosen
 
 
 class LibreCheckpoint(ModelCheckpoint):
@@ -57,12 +63,13 @@ class LibreCheckpoint(ModelCheckpoint):
         Options.check_names(options)
         self.options = Options(**options)
         self._fit: Fit | None = None
-        self._internals: private.Internals | None = None
+        self._undo: list[ExitStack] = []
+        """For each call of the trainer that is running, since a hook of one may start another."""
         self._run: str | None = None
         super().__init__(monitor=self.options.monitor)
         self.mode = self.options.direction(self.monitor) if self.monitor else self.mode
         self._metadata = checked_metadata(self.options.metadata)
-        self._ema, self._network, self._publish = _ema_settings(ema), network, publish
+        self._ema, self._network, self.publish = _ema_settings(ema), network, publish
         if not isinstance(publish, bool):
             raise OptionError(f"publish must be True or False, not {publish!r}.")
         self._intent = Intent(directory)
@@ -75,7 +82,7 @@ class LibreCheckpoint(ModelCheckpoint):
         return cls(**{**read_config(config, overrides, callback=True), **arguments})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None, "_internals": None}
+        return {**vars(self), "_fit": None, "_undo": []}
 
     @cached_property
     def state_key(self) -> str:
@@ -103,13 +110,12 @@ class LibreCheckpoint(ModelCheckpoint):
     def best_model_path(self) -> str:
         """The committed checkpoint that `publish` would release, or an empty string."""
         if self._fit:
-            core = self._fit.core
-            return (
-                _Chosen(core.saver.best_path or "")
-                if core.saver.best or core.scores.scored
-                else _Chosen(self.last_model_path)
-            )
-        return _Chosen(best.path if (best := self._select("release")) else "")
+            scored, path = self._fit.core.scores.scored, self._fit.core.saver.best_path
+            path = path or ("" if scored else self.last_model_path)
+        else:
+            found = self._select("release")
+            scored, path = bool(found and found.manifest.scored), found.path if found else ""
+        return _Chosen(path, "best" if scored else "last") if private.is_asked_by_lightning() else path
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
@@ -137,11 +143,9 @@ class LibreCheckpoint(ModelCheckpoint):
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         # Lightning opens the result without our storage options, so it gets a path that exists everywhere.
-        last = _Chosen(os.curdir)
-        last.word = "last"
         if not self._run and trainer.state.fn != "fit":
             raise NotFoundError("There is no last checkpoint: this LibreCheckpoint names no run, and has not trained.")
-        return {last} if self._run else set()
+        return {_Chosen(os.curdir, "last")} if self._run else set()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer, Trainer):
@@ -149,7 +153,9 @@ class LibreCheckpoint(ModelCheckpoint):
                 "LibreCheckpoint works with the lightning package. In place of `import pytorch_lightning as pl`, "
                 "write `import lightning.pytorch as pl`, in every file of the project."
             )
-        self._let_go()
+        if stage == "fit":
+            self._let_go(everything=True)
+        self._undo.append(undo := ExitStack())
         if stage == "fit" and private.is_trial(trainer):
             return
         if not isinstance(trainer.strategy, _STRATEGIES) or "DeepSpeed" in type(trainer.strategy).__name__:
@@ -157,7 +163,8 @@ class LibreCheckpoint(ModelCheckpoint):
                 f"LibreCheckpoint cannot save under {type(trainer.strategy).__name__}. "
                 "Use 'ddp', 'ddp_spawn' or, for a sharded model, ModelParallelStrategy with fully_shard."
             )
-        self._internals = internals = private.Internals(trainer, self)
+        internals = private.Internals(trainer, self)
+        undo.callback(internals.unwrap)
         if stage != "fit":
             internals.wrap(restore=partial(self._restore_for_inference, trainer, internals))
             return
@@ -167,17 +174,29 @@ class LibreCheckpoint(ModelCheckpoint):
             raise OptionError("A trainer takes one LibreCheckpoint. For a second location, give it mirror=.")
         if self._run is None:
             self._choose_directory(trainer)
-        optimizers: list[Tracked] = []
+        position, optimizers = Position(trainer, internals), list[Tracked]()
+        undo.callback(position.close)
+        undo.callback(self._close_fit)
+
+        def note_step() -> None:
+            if self._fit:
+                self._fit.note_step()
 
         def track(make_optimizers: Callable[[Trainer], None], trainer: Trainer) -> None:
             make_optimizers(trainer)
-            optimizers[:] = [Tracked(optimizer, lambda: None) for optimizer in trainer.optimizers]
+            optimizers[:] = [Tracked(optimizer, note_step) for optimizer in trainer.optimizers]
 
         def start(_lightnings_signal_handlers: object) -> None:
-            assert self._fit
-            self._fit.start(optimizers)
+            if self._fit and trainer.state.fn == "fit":
+                self._fit.start(optimizers)
 
-        internals.wrap(restore=partial(self._open_run, trainer, internals), make_optimizers=track, before_running=start)
+        def restore(stock: Callable[..., None], *arguments: Any) -> None:
+            if trainer.state.fn == "fit":
+                self._open_run(trainer, internals, position, *arguments)
+            else:
+                stock(*arguments)
+
+        internals.wrap(restore=restore, make_optimizers=track, before_running=start)
 
     def _choose_directory(self, trainer: Trainer) -> None:
         root = os.fspath(trainer.default_root_dir).rstrip("/")
@@ -189,7 +208,7 @@ class LibreCheckpoint(ModelCheckpoint):
         self,
         trainer: Trainer,
         internals: private.Internals,
-        _: object,
+        position: Position,
         path: Any = None,
         weights_only: bool | None = None,
     ) -> None:
@@ -208,7 +227,7 @@ class LibreCheckpoint(ModelCheckpoint):
         state = TrainingState(module, EMA(module, **self._ema) if self._ema else None, network)
         options = replace(self.options, allow_pickle=True) if weights_only is False else self.options
         target = self._intent.target(self._run, options, start)
-        self._fit = Fit(trainer, self, internals, state, target, options, self._metadata)
+        self._fit = Fit(trainer, self, internals, position, state, target, options, self._metadata)
         self._fit.restore_module()
         if trainer.is_global_zero and not self._intent.named and not self._fit.core.claim.parent:
             log.info(
@@ -252,9 +271,8 @@ class LibreCheckpoint(ModelCheckpoint):
             checkpoint["averaging_state"] = {"n_averaged": torch.tensor(ema.updates)}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit:
-            self._fit.finish(publish=self._publish)
-        self._let_go()
+        if self._fit and not self._fit.core.closed:
+            self._fit.finish_without_training()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._let_go()
@@ -262,12 +280,15 @@ class LibreCheckpoint(ModelCheckpoint):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go()
 
-    def _let_go(self) -> None:
-        fit, internals, self._fit, self._internals = self._fit, self._internals, None, None
-        if internals:
-            internals.unwrap()
-        if fit and internals:
-            internals.stop_following()
+    def _let_go(self, *, everything: bool = False) -> None:
+        while self._undo:
+            self._undo.pop().close()
+            if not everything:
+                return
+
+    def _close_fit(self) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
             fit.core.close(failed=True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -285,7 +306,11 @@ class LibreCheckpoint(ModelCheckpoint):
 def _ema_settings(ema: Any) -> dict[str, float] | None:
     if ema is None or ema is False:
         return None
-    settings = {"decay": 0.9998, **ema} if isinstance(ema, Mapping) else {"decay": 0.9998 if ema is True else ema}
+    settings = {
+        "decay": DECAY,
+        "tau": TAU,
+        **(ema if isinstance(ema, Mapping) else {} if ema is True else {"decay": ema}),
+    }
     if unknown := settings.keys() - {"decay", "tau"}:
         raise OptionError(f"ema takes a decay, or a dict of decay and tau, and not {sorted(unknown)}.")
     check_settings(**settings)

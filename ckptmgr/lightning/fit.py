@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.pytorch.callbacks import EarlyStopping, Timer, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelPruning, Timer, WeightAveraging
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from ckptmgr.engine.lazy import Loader
@@ -15,6 +15,7 @@ from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.interop.lightning_layout import from_lightning
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.lightning import private
+from ckptmgr.lightning.attributes import is_hooked
 from ckptmgr.lightning.position import Position
 from ckptmgr.lightning.restoring import adapts_checkpoints, has_averaging, read_module
 from ckptmgr.log import log
@@ -23,6 +24,7 @@ from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
+from ckptmgr.run.records import Weights
 from ckptmgr.training import rng
 from ckptmgr.training.optimizers import Tracked
 
@@ -33,6 +35,7 @@ class Fit:
         trainer: Any,
         callback: Any,
         internals: private.Internals,
+        position: Position,
         state: TrainingState,
         target: Target,
         options: Options,
@@ -40,8 +43,13 @@ class Fit:
     ) -> None:
         self._trainer, self._callback, self._internals = trainer, callback, internals
         self.core = Checkpointer(target, options, metadata, join_ranks(options), state, self._complete)
+        self.core.loaders, self._position = position.loaders, position
         self.dumping = False
-        self._position: Position
+        self.stepped = False
+        """Set when an optimizer steps, which `global_step` misses if the module goes around Lightning's wrapper."""
+        self._validation_names: set[str] = set()
+        self._validated_step = -1
+        self._hooks_change_weights = False
         self._resumed: tuple[Source, dict[str, Any], Tree] | None = None
         self._averaged_step = 0
         self._validated = self._out_of_time = False
@@ -101,7 +109,7 @@ class Fit:
         self._resumed = None
         core.step, core.epoch, self._averaged_step = trainer.global_step, trainer.current_epoch - 1, trainer.global_step
         core.begin()
-        self._position = Position(trainer, self._internals, core, exact)
+        self._position.start(core, exact)
         self._internals.wrap(
             validate=self._validate, batch_end=self._batch_end, epoch_end=self._epoch_end, train_end=self._train_end
         )
@@ -122,6 +130,7 @@ class Fit:
         core.state.load_training(tree, where, changed)
         core.loss = tree.get("loss")
         if is_own:
+            self._hooks_change_weights = tree["loop"]["fit"]["hooks_change_weights"]
             return Tree(loop=tree["loop"], rng_state=tree["rng_state"])
         rng.restore(core.own_random_state(tree))
         return None
@@ -137,7 +146,7 @@ class Fit:
         dumped["model"] = weights.plainly(dumped["model"])
         if "ema" in dumped:
             dumped["ema"] = weights.plainly(dumped["ema"])
-        tree["loop"]["fit"] = self._position.capture()
+        tree["loop"]["fit"] = self._position.capture() | {"hooks_change_weights": self._hooks_change_weights}
         return tree | dumped
 
     def batch_done(self, outputs: Any) -> None:
@@ -146,7 +155,7 @@ class Fit:
             # Lightning hands the hooks the loss divided by the number of batches to accumulate.
             scale = self._trainer.accumulate_grad_batches
             self.core.loss = loss.detach() * scale if scale > 1 else loss.detach()
-        if (ema := self.core.state.ema) and self._trainer.global_step > self._averaged_step:
+        if (ema := self.core.state.ema) and (self.stepped or self._trainer.global_step > self._averaged_step):
             self._averaged_step = self._trainer.global_step
             ema.update()
 
@@ -154,20 +163,30 @@ class Fit:
         trainer, core, ema = self._trainer, self.core, self.core.state.ema
         if trainer.sanity_checking:
             return run()
+        before = self._internals.latest_metrics()
         with ema.applied() if ema else nullcontext():
             outputs = run()
         if outputs and not self._over:
-            core.step, self._validated, training = trainer.global_step, True, self._internals.training_names()
-            metrics = {
-                name: value for name, value in _scalars(trainer.callback_metrics).items() if name not in training
-            }
-            core.report(metrics, "ema" if ema or has_averaging(trainer) else "live", validation=True)
+            metrics = _scalars(self._internals.latest_metrics(), since=before)
+            core.step = self._validated_step = trainer.global_step
+            self._validated = True
+            self._validation_names |= metrics.keys()
+            self._report(metrics, self._validated_weights, validation=True)
             core.scores.unjudged = core.ranks.training.agree(core.scores.unjudged, any)  # one rank alone may log
         return outputs
 
+    @property
+    def _validated_weights(self) -> Weights:
+        return "ema" if self.core.state.ema or has_averaging(self._trainer) else "live"
+
+    def _report(self, metrics: dict[str, Any], weights: Weights, *, validation: bool) -> None:
+        self.core.scores.report(self.core.step, metrics, weights, validation=validation)
+
     def _batch_end(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:
         trainer, core, internals = self._trainer, self.core, self._internals
-        self._validated, stepped = False, trainer.global_step > core.step
+        stepped, self._validated, self.stepped = self.stepped or trainer.global_step > core.step, False, False
+        if [tracked.optimizer for tracked in core.state.optimizers] != trainer.optimizers:
+            self._follow_new_optimizers()
         last = internals.on_last_batch
         # Lightning validates once more before it stops, which a run that was given more time would not have done.
         postponed = trainer.should_stop and not last and self._ran_out_of_time()
@@ -175,7 +194,7 @@ class Fit:
         validate_if_due(fetcher)
         trainer.should_stop |= postponed
         core.step, core.unsaved = trainer.global_step, True
-        if last and not (core.scores.unjudged and self._averages_at_epoch_end()):
+        if last and not (core.scores.unjudged and self._epoch_end_changes_weights()):
             return
         if internals.stopping and not last:
             core.flush("end")
@@ -188,36 +207,66 @@ class Fit:
             core.require_monitor()
         self._announce()
 
+    def _follow_new_optimizers(self) -> None:
+        state, trainer = self.core.state, self._trainer
+        for tracked in state.optimizers:
+            tracked.close()
+        state.optimizers = [Tracked(optimizer, self.note_step) for optimizer in trainer.optimizers]
+        state.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+
+    def note_step(self) -> None:
+        self.stepped = True
+
     def _ran_out_of_time(self) -> bool:
         self._out_of_time = bool(self._trainer.strategy.broadcast(bool(self._expired_timers())))
         return self._out_of_time
 
-    def _averages_at_epoch_end(self) -> bool:
+    def _epoch_end_changes_weights(self) -> bool:
+        """A new best is then captured before the hooks. Otherwise it shares the save at the end of the epoch."""
+        if self._hooks_change_weights or any(isinstance(item, ModelPruning) for item in self._trainer.callbacks):
+            return True
         callbacks = (item for item in self._trainer.callbacks if isinstance(item, WeightAveraging))
         return any(item.should_update(epoch_idx=self._trainer.current_epoch) for item in callbacks)
 
     def _epoch_end(self, fire_hooks: Callable[[], None]) -> None:
         trainer, core = self._trainer, self.core
+        of_batches, before = self._internals.training_names(), self._internals.latest_metrics()
+        at_risk = (
+            core.scores.unjudged and self._validated_weights == "live" and is_hooked(trainer, "on_train_epoch_end")
+        )
+        scored = core.state.weight_norms() if at_risk else None
         fire_hooks()
         if self._over:
             return
+        if at_risk and core.ranks.training.agree(scored != core.state.weight_norms(), any):
+            log.warning(
+                "on_train_epoch_end has changed the weights that were scored, so that score is dropped. "
+                "From now on a best is saved before that hook."
+            )
+            core.scores.withdraw()
+            self._hooks_change_weights = True
         self._position.finish_epoch()
         core.step, core.epoch = trainer.global_step, trainer.current_epoch - 1
-        training = self._internals.training_names()
-        metrics = {name: value for name, value in _scalars(trainer.callback_metrics).items() if name in training}
-        loss = core.loss
-        core.report(metrics, "live", validation=not trainer.enable_validation)
-        core.loss = loss
+        latest = self._internals.latest_metrics()
+        metrics = _scalars(latest, since=before) | _scalars(
+            {name: latest[name] for name in of_batches & latest.keys()}, since={}
+        )
+        for name in sorted(metrics.keys() - self._validation_names):
+            # A hook may log what the validation just before it has worked out.
+            derived = self._validated_step == core.step and name not in of_batches and not name.startswith("train")
+            self._report({name: metrics[name]}, self._validated_weights if derived else "live", validation=False)
+        self._report({}, "live", validation=not trainer.enable_validation)
         if trainer.should_stop:
             self._ran_out_of_time()
         core.epoch_boundary()
         self._announce()
 
     def _train_end(self, fire_hooks: Callable[[], None]) -> None:
-        """Before the hooks, in which weight averaging overwrites the live weights."""
+        """Before the hooks, in which weight averaging overwrites the live weights, and scripts start a test."""
         if not self._over:
             self.core.flush("end")
         self._announce()
+        self.finish()
         fire_hooks()
 
     def _announce(self) -> None:
@@ -231,7 +280,14 @@ class Fit:
                 )
                 logger.after_save_checkpoint(weakref.proxy(self._callback))
 
-    def finish(self, *, publish: bool) -> None:
+    def finish_without_training(self) -> None:
+        """For a run that had finished already. The module ends up as that run left it."""
+        self.finish()
+        for callback in self._trainer.callbacks:
+            if isinstance(callback, WeightAveraging) and self.core.claim.parent:
+                callback.on_train_end(self._trainer, self._trainer.lightning_module)
+
+    def finish(self) -> None:
         trainer, core = self._trainer, self.core
         complete = 0 <= trainer.max_steps <= trainer.global_step or (
             not self._over and 0 <= trainer.max_epochs <= trainer.current_epoch
@@ -239,7 +295,7 @@ class Fit:
         interrupted = self._out_of_time and not complete
         core.end("max_time" if interrupted else "finished" if complete else "stopped early")
         try:
-            if publish and not interrupted and core.saver.last:
+            if self._callback.publish and not interrupted and core.saver.last:
                 core.publish()
         except StorageError:
             raise
@@ -248,9 +304,10 @@ class Fit:
         core.close()
 
 
-def _scalars(metrics: dict[str, Any]) -> dict[str, Any]:
+def _scalars(metrics: dict[str, Any], *, since: dict[str, Any]) -> dict[str, Any]:
+    fresh = {name: value for name, value in metrics.items() if value is not since.get(name)}
     return {
         name: value
-        for name, value in metrics.items()
+        for name, value in fresh.items()
         if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
     }

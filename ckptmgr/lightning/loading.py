@@ -1,6 +1,8 @@
 """`load_module`."""
 
 import inspect
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule
@@ -65,7 +67,9 @@ def _prepare_hyperparameters(kind: type, checkpoint: dict[str, Any], given: dict
     parameters = inspect.signature(kind).parameters
     whole = checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_NAME)
     omitted = [name for name, value in stored.items() if is_omitted(value) and name not in given and whole not in given]
-    defaults = {name: parameters[name].default for name in omitted if name in parameters}
+    # Only for these does the stored name tell that the default is what was trained with.
+    named = (type, Enum, FunctionType, BuiltinFunctionType)
+    defaults = {name: item.default for name, item in parameters.items() if isinstance(item.default, named)}
     if needed := [
         name for name in omitted if name not in defaults or sanitize({name: defaults[name]})[name] != stored[name]
     ]:

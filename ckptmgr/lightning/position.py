@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from lightning.pytorch.callbacks import ProgressBar, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, ProgressBar, StochasticWeightAveraging
 
 from ckptmgr.engine.tree import Encoder
 from ckptmgr.errors import UnstorableError
@@ -15,30 +16,50 @@ from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.training import rng
 from ckptmgr.training.cursor import Cursor
+from ckptmgr.training.loaders import Loaders
 
 _SEED = "PL_GLOBAL_SEED"  # the samplers that Lightning puts in take their seed from here
 
 
 class Position:
-    def __init__(self, trainer: Any, internals: Internals, core: Checkpointer, resumed: Tree | None) -> None:
-        """`resumed` is the tree of a checkpoint that the callback saved. Any other is left to Lightning's restart."""
-        self._trainer, self._internals, self._core = trainer, internals, core
-        self._resumed = resumed
-        self._cursors: list[Cursor] = []
-        self._attributes = EpochAttributes(trainer)
+    """It is made before anything is restored, since `estimated_stepping_batches` makes the loaders early."""
+
+    def __init__(self, trainer: Any, internals: Internals) -> None:
+        self._trainer, self._internals = trainer, internals
+        self.loaders = Loaders()
         self.within_epoch = False
+        self._core: Checkpointer
+        self._resumed: Tree | None = None
+        self._cursors: list[Cursor] = []
+        self._made: dict[str, Any] = {}
+        """The epoch and the random state in which the training loaders were made."""
+        self._attributes = EpochAttributes(trainer)
+        self.loaders.watch()
+        internals.wrap(make_loaders=self._make_loaders, loaders_made=self._follow_loaders)
+
+    def start(self, core: Checkpointer, resumed: Tree | None) -> None:
+        """`resumed` is the tree of a checkpoint that the callback saved. Any other is left to Lightning's restart."""
+        internals = self._internals
+        if internals.has_loaders and (core.claim.parent or not internals.follows_loaders):
+            for loader in self._loaders:
+                self.loaders.forget(loader)
+            internals.drop_loaders()
+        self._core, self._resumed = core, resumed
         if resumed:
             internals.skip_sanity_check()
             os.environ.pop(_SEED, None)
             os.environ.update({_SEED: str(int(seed))} if (seed := self._saved["seed"]) is not None else {})
         internals.wrap(
-            loaders_made=self._follow_loaders,
             reset_fit=self._reset_fit,
             train_start=self._train_start,
             epoch_start=self._epoch_start,
             reset_epoch=self._reset_epoch,
             batches_start=self._batches_start,
         )
+
+    def close(self) -> None:
+        self.loaders.unwatch()
+        self._internals.stop_following()
 
     @property
     def _saved(self) -> dict[str, Any]:
@@ -50,7 +71,9 @@ class Position:
         return [cursor.iterable for cursor in self._cursors]
 
     def capture(self) -> dict[str, Any]:
-        saved = self._internals.reload_epochs() | {
+        saved = {
+            "made": self._made,
+            "val_loaded": self._internals.validation_loaded,
             "seed": os.environ.get(_SEED),
             "logged": self._internals.logged(within_epoch=self.within_epoch),
             "attributes": self._attributes.capture(self._loaders),
@@ -71,13 +94,25 @@ class Position:
         for cursor in self._cursors:
             cursor.finish()
 
+    def _make_loaders(self, make_if_due: Callable[[], None]) -> None:
+        before = self._cursors
+        if self._resumed and not self._internals.has_loaders:
+            made = self._saved["made"]
+            rng.restore(made["rng"])
+        else:
+            made = {"epoch": self._trainer.current_epoch, "rng": rng.capture()}
+        with self._internals.at_epoch(made["epoch"]):
+            make_if_due()
+        if self._cursors is not before:
+            self._made = made
+
     def _follow_loaders(self, load_their_states: Callable[[], None]) -> None:
         if not self._resumed:
             load_their_states()
-        core, self._cursors = self._core, []
+        self._cursors = []
         self._internals.stop_following()
         self._cursors = self._internals.follow_loaders(
-            lambda loader: Cursor(loader, core.loaders, core.ranks.size), asleep=bool(self._resumed)
+            lambda loader: Cursor(loader, self.loaders, self._trainer.world_size), asleep=bool(self._resumed)
         )
 
     def _reset_fit(self, reset: Callable[[], None]) -> None:
@@ -98,9 +133,10 @@ class Position:
             self._arrive(self._resumed)
 
     def _epoch_start(self, fire_hooks: Callable[[], None]) -> None:
-        if not self._resumed:
-            self._attributes.take_back()
-        with self._attributes.watching(self._loaders):
+        with (
+            nullcontext() if self._resumed else self._attributes.taken_back(),
+            self._attributes.watching(self._loaders),
+        ):
             fire_hooks()
         if self._resumed:
             self._internals.skip_epoch_start(False)
@@ -134,10 +170,13 @@ class Position:
         averagers = [item for item in self._trainer.callbacks if isinstance(item, StochasticWeightAveraging)]
         if any(item.state_dict()["latest_update_epoch"] >= 0 for item in averagers) and not core.ranks.rank:
             log.warning("Not bit for bit: StochasticWeightAveraging starts its learning rate schedule anew.")
+        if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks) and not core.ranks.rank:
+            log.warning("Not bit for bit: ModelPruning does not restore its masks.")
         self._internals.restore_logged(self._saved["logged"])
         core.state.load_loop(tree["loop"], modes=True)
         core.loaders.load(tree["loop"]["loaders"])
         core.loaders.note_existing()
+        core.loaders.check_iterators(tree["loop"]["open_iterators"])
         rng.restore(core.own_random_state(tree))
         self._resumed = None
 

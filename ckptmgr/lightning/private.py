@@ -6,6 +6,7 @@ a resume in time. So a few methods are wrapped, on the instances of one trainer 
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -51,6 +52,11 @@ def is_trial(trainer: Any) -> bool:
     return bool(trainer.fast_dev_run) or any(
         isinstance(callback, finders) and callback._early_exit for callback in trainer.callbacks
     )
+
+
+def is_asked_by_lightning() -> bool:
+    """Whether the caller, a property, is being read to resolve `ckpt_path="best"`."""
+    return sys._getframe(2).f_code.co_name == "_parse_ckpt_path"
 
 
 def restart_clock(timer: Timer) -> None:
@@ -113,6 +119,7 @@ class Internals:
             "restore": (self._connector, "_restore_modules_and_callbacks"),
             "make_optimizers": (self._trainer.strategy, "setup_optimizers"),
             "before_running": (self._trainer._signal_connector, "register_signal_handlers"),
+            "make_loaders": (self._fit_loop, "setup_data"),
             "loaders_made": (self._fit_loop, "_load_combined_loader_states"),
             "reset_fit": (self._fit_loop, "reset"),
             "train_start": (self._fit_loop, "on_run_start"),
@@ -195,9 +202,13 @@ class Internals:
             self._val_loop.run()
             self._trainer.training = True
 
+    def latest_metrics(self) -> dict[str, Any]:
+        """`callback_metrics` as it stands. It keeps old values, and each new one is another object."""
+        return dict(self._trainer._logger_connector._callback_metrics)
+
     def training_names(self) -> set[str]:
-        """The keys of `callback_metrics` that training logs, rather than validation."""
-        metas = [item.meta for item in self._epoch_loop._results.values()]
+        """The keys of `callback_metrics` that this epoch's batches have logged."""
+        metas = [item.meta for item in self._epoch_loop._results.values() if not item.has_reset]
         return {name for meta in metas for name in (meta.name, meta.forked_name(True), meta.forked_name(False))}
 
     # The position of the loops
@@ -209,7 +220,6 @@ class Internals:
         """Our checkpoints are made where the counters have settled, so Lightning's repairs would only do harm."""
         for loop in (self._fit_loop, self._epoch_loop, self._val_loop):
             loop.on_iteration_done()
-        self._fit_loop._last_train_dl_reload_epoch = saved["train_loaded"]
         if saved["val_loaded"] >= 0 and self._trainer.enable_validation:
             self._trainer.validating = True
             self._val_loop.setup_data()
@@ -219,13 +229,36 @@ class Internals:
     def skip_epoch_start(self, skip: bool) -> None:
         self._fit_loop._restart_stage = RestartStage.RESTARTED_MID_EPOCH if skip else RestartStage.NONE
 
-    def reload_epochs(self) -> dict[str, float]:
-        return {
-            "train_loaded": self._fit_loop._last_train_dl_reload_epoch,
-            "val_loaded": self._val_loop._last_val_dl_reload_epoch,
-        }
+    @property
+    def validation_loaded(self) -> float:
+        """The epoch in which the validation loaders were last made."""
+        return float(self._val_loop._last_val_dl_reload_epoch)
 
     # The training data
+
+    @property
+    def has_loaders(self) -> bool:
+        return self._fit_loop._combined_loader is not None
+
+    @property
+    def follows_loaders(self) -> bool:
+        return isinstance(self._fit_loop._combined_loader, _Followed)
+
+    def drop_loaders(self) -> None:
+        """Lightning will then ask for them again."""
+        self.stop_following()
+        if self._fit_loop._data_fetcher is not None:
+            self._fit_loop._data_fetcher.teardown()
+        self._fit_loop._combined_loader = None
+
+    @contextmanager
+    def at_epoch(self, epoch: int) -> Iterator[None]:
+        progress = self._fit_loop.epoch_progress.current
+        present, progress.completed = progress.completed, epoch
+        try:
+            yield
+        finally:
+            progress.completed = present
 
     def follow_loaders(self, cursor_of: Callable[[Any], Cursor], *, asleep: bool) -> list[Cursor]:
         combined = self._fit_loop._combined_loader

@@ -1,6 +1,7 @@
 """When to save and what to restore, for the manager and the callback alike."""
 
 import itertools
+import shlex
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -73,8 +74,9 @@ class Checkpointer:
         self.loss: Any = None
         self.unsaved = False
         """Whether training has gone on since the last save."""
-        self.closed = self.restored = False
+        self.closed = self.restored = self.steps_are_seen = False
         self.settings: dict[str, str] = {}
+        self.on_close: list[Callable[[], None]] = []
         self.scores = Scores(options, ranks.training)
         self.signals, self.loaders = StopSignals(), Loaders()
         self._constants = Tree(metadata=metadata, config=sanitize(options.config))
@@ -170,7 +172,8 @@ class Checkpointer:
             self.loss = float(metrics["loss"]) if not torch.is_tensor(metrics["loss"]) else metrics["loss"].detach()
 
     def step_boundary(self, *, last_of_epoch: bool = False) -> None:
-        """On an epoch's last batch a save by count or clock is left to the end of the epoch, which is near."""
+        """On an epoch's last batch, a save by count or clock and a stop are left to the end of the epoch."""
+        self.steps_are_seen = True
         due = self._count_steps() and not last_of_epoch
         self._boundary(self._judge(self.epoch + 2) if self.scores.unjudged else None, due=due, may_wait=last_of_epoch)
         if self._warming is None:
@@ -195,6 +198,8 @@ class Checkpointer:
 
     def _judge(self, epoch: int) -> Best | None:
         self.ranks.meet()
+        if self.saver.save and self.saver.save.best:
+            self.scores.to_beat = self.ranks.training.lead(lambda: self.saver.score_to_beat)
         followed = self.scores.monitor
         best = self.scores.judge(self.step, epoch)
         if followed not in (None, self.scores.monitor):
@@ -212,7 +217,9 @@ class Checkpointer:
         signal, hopeless, overdue_anywhere, busy, lost = self.ranks.vote(wishes)
         if self._ballot_is_stale:  # it was cast before the last save
             overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
-        if signal:
+        if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
+            self._owed, must = "signal", True
+        elif signal:
             self._stop(signal, best)
         if hopeless:
             raise saver.error()
@@ -280,6 +287,7 @@ class Checkpointer:
         def encode() -> Any:
             tree = self.state.tree(as_scored=reason == WITHIN_A_STEP)
             tree["loop"] |= {"loaders": self.loaders.state(), "borrowed_best": self.scores.borrowed}
+            tree["loop"]["open_iterators"] = self.loaders.open_iterators()
             tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture(), settings=self.settings))
             if self.loss is not None:
                 tree["loss"] = float(self.loss)
@@ -299,10 +307,10 @@ class Checkpointer:
         while self._guards:
             self._guards.pop().release()
 
-    def save_now(self, reason: str) -> None:
+    def save_now(self, reason: str, *, may_stop: bool) -> None:
         """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
         best = self._judge(self.epoch + 1)
-        if signal := self.ranks.training.agree(self.signals.received, max):
+        if may_stop and (signal := self.ranks.training.agree(self.signals.received, max)):
             self._stop(signal, best)
         if self.ranks.training.agree(self.saver.hopeless, any):
             raise self.saver.error()
@@ -366,7 +374,7 @@ class Checkpointer:
             return
         self.closed = True
         with ExitStack() as cleanup:
-            for action in (self.ranks.close, self.claim.close, self.state.close, self._free_memory):
+            for action in (self.ranks.close, self.claim.close, self.state.close, self._free_memory, *self.on_close):
                 cleanup.callback(action)
             cleanup.callback(self.loaders.unwatch)
             cleanup.callback(self.signals.stop_listening)
@@ -380,6 +388,9 @@ class Checkpointer:
             if signal and signal == self.signals.requeue_on and self._ended in (None, "signal"):
                 self.ranks.training.lead(requeue)
         if signal:
+            if not self.ranks.rank and self._ended != "finished":
+                where = shlex.quote(str(self.claim.store))
+                log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", self.step, where)
             raise SystemExit(128 + signal)
 
     def _close_after_failure(self) -> None:

@@ -4,7 +4,7 @@ A loop cannot be entered in the middle. On a resume within an epoch, the code be
 random state that it had, passes that were complete give nothing, and the saved state is then put back once more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ckptmgr.interop.source import Tree
 from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.manager.objects import Objects, Restored
-from ckptmgr.training import modules, rng
+from ckptmgr.training import rng
 from ckptmgr.training.cursor import Cursor
 from ckptmgr.training.loaders import is_ordinary, length
 
@@ -39,14 +39,15 @@ class _Epoch:
 
 
 class Epochs:
-    def __init__(self, core: Checkpointer, objects: Objects) -> None:
-        self._core, self._objects = core, objects
+    def __init__(self, core: Checkpointer, objects: Objects, on_leaving: Callable[[], None]) -> None:
+        """`on_leaving` is called when the loop over the epochs is left by `break`, `return` or an exception."""
+        self._core, self._objects, self._on_leaving = core, objects, on_leaving
         self.has_boundaries = False
         """Whether the loop has shown that it will come to points where a save can be made."""
         self._current: _Epoch | None = None
         self._restored: Restored | None = None
         self._passes_per_epoch = 1
-        self._counted_by_epochs = False
+        self._counted_by_epochs = self._passed_a_loop = self._warned = False
 
     def resume(self, restored: Restored | None) -> None:
         self._restored = restored
@@ -59,6 +60,7 @@ class Epochs:
             raise CheckpointError(f"The manager of {core.claim.store} has been closed.")
         core.step = self._objects.step
         if self._restored and not self._current and core.step != self._restored.source.standing.step:
+            core.loaders.check_iterators(self._restored.loop.get("open_iterators", []))
             self._restored = None  # the loop drives itself
         return core
 
@@ -66,6 +68,10 @@ class Epochs:
     def replaying(self) -> bool:
         """Whether the loop is going over what the checkpoint has already counted."""
         return bool(self._restored and self._current)
+
+    @property
+    def is_running(self) -> bool:
+        return self._counted_by_epochs or self.in_a_batch
 
     @property
     def in_a_batch(self) -> bool:
@@ -110,10 +116,21 @@ class Epochs:
         core = self.up_to_date()
         core.signals.listen()
         core.end(None)
+        if restored := self._restored:
+            if count <= core.epoch + 1 and not core.ranks.rank:
+                log.info("The run has already finished its %d epochs.", count)
+            if count == core.epoch + 1 and "epoch" not in restored.loop:
+                self._arrive_between_epochs(restored)
+            elif count <= core.epoch + 1:  # what follows this loop ran before the checkpoint was saved
+                self._passed_a_loop = True
         for number in range(core.epoch + 1, count):
             self._counted_by_epochs = True
             self._start(number)
-            yield number
+            try:
+                yield number
+            except GeneratorExit:
+                self._on_leaving()
+                raise
             self._end(final=number == count - 1)
         self._counted_by_epochs = False
         core.require_monitor(final=True)
@@ -129,12 +146,9 @@ class Epochs:
             if position and (position["cursor"] or position["passes"]):
                 core.loaders.return_to(position["origin"])
             else:
-                self._restored = None
                 if position and not core.ranks.rank:
                     log.warning("Not bit for bit: epoch %d starts again, as it did not use ckpt.batches().", number)
-                if restored.loop:
-                    modules.restore_modes(core.state.model, restored.loop["modules"])
-                rng.restore(restored.random_state)
+                self._arrive_between_epochs(restored)
             core.loaders.note_existing()
         groups = [len(tracked.optimizer.param_groups) for tracked in core.state.optimizers]
         self._current = _Epoch(number, core.loaders.moment(), groups, core.step)
@@ -145,11 +159,17 @@ class Epochs:
         if self._restored:
             self._arrive(self._restored)
         epoch.close_pass()
+        if core.options.every_steps and core.step > epoch.first_step and not (core.steps_are_seen or self._warned):
+            self._warned = True
+            log.warning("every_steps has no effect here: take the batches from ckpt.batches(), or call maybe_save().")
         self._current, self._passes_per_epoch, core.epoch = None, epoch.passes, epoch.number
         core.epoch_boundary(final=final)
 
     def batches(self, loader: Any) -> Iterator[tuple[int, Any]]:
         core, objects = self.up_to_date(), self._objects
+        if self.in_a_batch:  # a validation within the pass
+            yield from enumerate(loader)
+            return
         if not self._counted_by_epochs:  # then an epoch lasts until the next pass, and takes in its validation
             if self._current:
                 self._end()
@@ -196,3 +216,15 @@ class Epochs:
     def _arrive(self, restored: Restored) -> None:
         self._restored = None
         self._objects.restore_again(restored)
+        self._core.loaders.check_iterators(restored.loop.get("open_iterators", []))
+
+    def _arrive_between_epochs(self, restored: Restored) -> None:
+        """What the script has changed since the restore, such as a rate, is meant, unless an earlier loop led here."""
+        if self._passed_a_loop and restored.loop:
+            self._arrive(restored)
+            return
+        self._restored = None
+        if restored.loop:
+            self._objects.restore_modes(restored.loop)
+            self._core.loaders.check_iterators(restored.loop["open_iterators"])
+        rng.restore(restored.random_state)

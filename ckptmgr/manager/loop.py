@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ckptmgr.config import read_config
 from ckptmgr.engine.weights import unwrapped
@@ -13,6 +14,7 @@ from ckptmgr.interop.source import Tree
 from ckptmgr.manager import settings
 from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.epochs import Epochs
+from ckptmgr.manager.leaving import Leaving
 from ckptmgr.manager.objects import Objects
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Intent
@@ -53,10 +55,11 @@ class CheckpointManager:
         intent = Intent(directory or "")
         target = intent.target(intent.directory(parsed) or "", parsed)
         self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, self._complete)
-        state.optimizers = [Tracked(item, core.before_update) for item in _as_list(optimizer)]
+        state.optimizers = [Tracked(item, core.before_update) for item in _with_bases(optimizer)]
         core.settings = settings.describe(state.optimizers, ema, config=parsed.config)
         self._objects = Objects(core, extra)
-        self._epochs = Epochs(core, self._objects)
+        self._leaving = Leaving(core, self._flush_before_loading)
+        self._epochs = Epochs(core, self._objects, self._leaving.note)
         self._begun = False
 
     @classmethod
@@ -107,6 +110,8 @@ class CheckpointManager:
         core = self._epochs.up_to_date()
         if not self._begun:
             core.begin()
+            if not core.ranks.rank:
+                self._objects.warn_of_what_is_missing()
             self._begun = True
         return core
 
@@ -158,7 +163,8 @@ class CheckpointManager:
         if metrics is not None:
             core.report(metrics, self._held_weights())
         self._epochs.count_epoch_if_done()
-        core.save_now("request")
+        # A boundary that is about to come is the better place to stop.
+        core.save_now("request", may_stop=not (self._epochs.in_a_batch or self._epochs.batches_are_done))
 
     def maybe_save(self) -> None:
         """Call after an optimizer step: saves if a save is due, and acts on a stop signal."""
@@ -184,7 +190,15 @@ class CheckpointManager:
             return
         self._epochs.count_epoch_if_done(leaving=True)
         core.unsaved |= core.saver.save is not None and core.saver.save.standing.step != core.step
-        core.flush("end")
+        if self._leaving.lost_the_weights():
+            core.wait()
+        else:
+            core.flush("end")
+
+    def _flush_before_loading(self) -> None:
+        if not self._core.closed and (self._leaving.has_left or not self._epochs.is_running):
+            self._flush()
+            self._leaving.forget()
 
     def publish(self, destination: Location | None = None, **options: Any) -> str:
         """Save what is unsaved, and release the best weights as `ckptmgr.publish` does. Returns where they went."""
@@ -211,6 +225,13 @@ def _require_whole(name: str, value: Any, least: int) -> int:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _with_bases(optimizer: Any) -> list[Any]:
+    """SAM and its kind step through an optimizer of their own, whose state they leave out of theirs."""
+    given = _as_list(optimizer)
+    bases = [getattr(item, "base_optimizer", None) for item in given]
+    return given + [base for base in bases if isinstance(base, Optimizer) and base not in given]
 
 
 def _training_state(model: nn.Module, optimizer: Any, scheduler: Any, scaler: Any, ema: EMA | None) -> TrainingState:

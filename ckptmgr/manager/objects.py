@@ -1,5 +1,6 @@
 """The objects that a plain loop hands to its manager: into a tree, and back."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ class Restored:
     loop: dict[str, Any]
     random_state: dict[str, Any]
     changed: set[str]
-    versions: list[int]
+    fingerprint: list[Any] | None
 
 
 class Objects:
@@ -46,6 +47,19 @@ class Objects:
     def step(self, step: int) -> None:
         self._offset += step - self.step
 
+    def warn_of_what_is_missing(self) -> None:
+        """Objects that the optimizers show to exist, and that a resume would leave as the script makes them."""
+        state, extra = self._core.state, self._extra.values()
+        scheduled = any("initial_lr" in group for tracked in state.optimizers for group in tracked.initial_groups)
+        if scheduled and not state.schedulers and not any(hasattr(value, "optimizer") for value in extra):
+            log.warning("The optimizer has a scheduler that the manager was not given. Pass it as scheduler=.")
+        owners = [state.model, *(value for value in extra if isinstance(value, nn.Module))]
+        saved = {id(value) for value in (*extra, *(p for owner in owners for p in owner.parameters()))}
+        if any(id(p) not in saved and p.ndim > 1 for tracked in state.optimizers for p in tracked.parameters):
+            log.warning(
+                "An optimizer trains a module outside the model. Put it in extra, or its buffers are not saved."
+            )
+
     def complete(self, tree: Tree) -> None:
         extra = {key: value for key, value in self._extra.items() if id(value) not in self.iterated}
         tree["extra"] = {key: extras.capture(value) for key, value in extra.items()}
@@ -53,7 +67,7 @@ class Objects:
         tree["loop"]["iterated"] = [key for key in self._extra if key not in extra]
         tree["loop"]["made"] = self._made
         tree["loop"]["extra_modules"] = {
-            key: modules.capture(value) | {"ddp": ddp.capture(value)}
+            key: modules.capture(value) | {"ddp": ddp.capture(value), "frozen": modules.frozen(value)}
             for key, value in extra.items()
             if isinstance(value, nn.Module)
         }
@@ -67,24 +81,35 @@ class Objects:
         # Groups that the interrupted epoch added before its batches will be added by the script again.
         self._core.state.load_training(tree, source.location, changed, loop.get("epoch", {}).get("group_counts", ()))
         self._load_own(tree, source, modes=False)
-        return Restored(source, loop, self._core.own_random_state(tree), changed, self._versions())
+        fingerprint = self._core.state.fingerprint() if "epoch" in loop else None
+        return Restored(source, loop, self._core.own_random_state(tree), changed, fingerprint)
 
     def restore_again(self, restored: Restored) -> None:
         """Undo what the loop has done a second time on its way back to the checkpoint's position."""
         state, where = self._core.state, restored.source.location
-        stored, loader = state.aligned(restored.source), Loader(to_devices=True)
-        weights = state.request_weights(stored, loader, where) if self._versions() != restored.versions else None
-        tree = state.request_small(stored, loader) | self._request_own(stored, loader)
-        tree["optimizer"] = [{"param_groups": loader.tree(item["param_groups"])} for item in stored["optimizer"]]
-        loader.read()
-        if weights:
-            state.finish_weights(stored, weights)
-        if not settings.replaces_optimizer(restored.changed):
-            state.load_small(tree, where, restored.changed)
+        if state.fingerprint() != restored.fingerprint:
+            _, tree, _ = self._read(restored.source)
+            state.load_training(tree, where, restored.changed)
+        else:
+            stored, loader = state.aligned(restored.source), Loader(to_devices=True)
+            tree = state.request_small(stored, loader) | self._request_own(stored, loader)
+            tree["optimizer"] = [{"param_groups": loader.tree(item["param_groups"])} for item in stored["optimizer"]]
+            loader.read()
+            if not settings.replaces_optimizer(restored.changed):
+                state.load_small(tree, where, restored.changed)
         self._load_own(tree, restored.source, modes=True)
 
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._core.state.model.parameters()]
+    def restore_modes(self, loop: Mapping[str, Any]) -> None:
+        """Which layers are frozen or in eval mode. The script may have set them up anew since the restore."""
+        self._core.state.load_frozen(loop)
+        modules.restore_modes(self._core.state.model, loop["modules"])
+        for module, captured in self._extra_modules(loop):
+            modules.restore_modes(module, captured)
+            modules.restore_frozen(module, set(captured["frozen"]))
+
+    def _extra_modules(self, loop: Mapping[str, Any]) -> list[tuple[nn.Module, dict[str, Any]]]:
+        pairs = ((self._extra.get(key), captured) for key, captured in loop.get("extra_modules", {}).items())
+        return [(module, captured) for module, captured in pairs if isinstance(module, nn.Module)]
 
     def _check(self, source: Source) -> tuple[Tree, set[str]]:
         core, tree = self._core, self._core.state.aligned(source)
@@ -115,14 +140,26 @@ class Objects:
         core = self._core
         for key, value in tree["extra"].items():
             extras.restore(self._extra[key], value)
-        self.own.update(tree["state"])
+        self.own.update({key: _refilled(self.own.get(key), value) for key, value in tree["state"].items()})
         core.loss = tree.get("loss")
         if loop := tree.get("loop"):
-            core.state.load_loop(loop, modes=modes)
+            core.state.load_loop(loop, modes=False)
             core.loaders.load(loop["loaders"])
-            for key, captured in loop.get("extra_modules", {}).items():
-                if isinstance(self._extra.get(key), nn.Module):
-                    modules.restore_metrics(self._extra[key], captured)
-                    ddp.restore(self._extra[key], captured["ddp"])
+            for module, captured in self._extra_modules(loop):
+                modules.restore_metrics(module, captured)
+                ddp.restore(module, captured["ddp"])
+            if modes:
+                self.restore_modes(loop)
         self.step = source.standing.step
         rng.restore(core.own_random_state(tree))
+
+
+def _refilled(present: Any, stored: Any) -> Any:
+    """The script may hold a container of `ckpt.state` by name, so it stays the same object."""
+    if type(present) is not type(stored) or not isinstance(present, dict | list | set | deque):
+        return stored
+    if isinstance(present, dict):
+        stored = {key: _refilled(present.get(key), value) for key, value in stored.items()}
+    present.clear()
+    (present.update if isinstance(present, dict | set) else present.extend)(stored)
+    return present

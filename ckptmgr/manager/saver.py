@@ -299,13 +299,19 @@ class Saver:
 def _log_commit(manifest: Manifest, event: Event) -> None:
     if manifest.diverged:
         log.warning(
-            "Training has diverged: step %d has weights that are not finite. The last finite checkpoint is kept.",
+            "Training has diverged: step %d has weights that are not finite. No finite checkpoint is pruned for it.",
             event.step,
         )
     best = f", best {manifest.monitor} {manifest.best.value:.6g}" if event.best and manifest.best else ""
     log.info(
-        "Saved step %d%s: %.1f MB written in %.2f s, training held up for %.1f ms.",
-        *(event.step, best, event.written / 1e6, event.seconds, event.stall * 1e3),
+        "Saved step %d%s: %s MB written in %.2f s, training held up for %.1f ms.",
+        *(
+            event.step,
+            best,
+            f"{event.written / 1e6:.{1 if event.written > 1e6 else 3}f}",
+            event.seconds,
+            event.stall * 1e3,
+        ),
     )
 
 

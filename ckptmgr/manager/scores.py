@@ -16,6 +16,7 @@ from ckptmgr.run.records import Best, Event, Mode, Standing, Weights, to_numbers
 
 # A report that holds only these is no validation, so the monitored metric need not be in it.
 _TRAINING_METRIC = re.compile(r"loss|(train|lr|learning_rate|grad|epoch|step|time).*", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|eval|test|dev)", re.IGNORECASE)
 
 
 class Scores:
@@ -34,7 +35,7 @@ class Scores:
         self._sets: dict[Weights, dict[str, Any]] = {}
         self._scored_set: Weights | None = None
         self._names: dict[str, None] = {}
-        self._validated = False
+        self._validated = self._told_of_no_best = False
 
     def changes(self, standing: Standing) -> tuple[dict[str, str], dict[str, str]]:
         """As settings, what the run has followed and what it will. A name that was never reported may be corrected."""
@@ -64,9 +65,19 @@ class Scores:
         if new := [name for name in values if name not in self._names]:
             self._names |= dict.fromkeys(new)
         if validation is None:
-            validation = not all(map(_TRAINING_METRIC.fullmatch, new))
+            validation = bool(new) and self._is_validation(values)
         self._validated |= validation
         self.unjudged |= self._followed(values) in values
+
+    def _is_validation(self, names: Collection[str]) -> bool:
+        others = [name for name in names if not _TRAINING_METRIC.fullmatch(name)]
+        if len(others) < len(names) and _HELD_OUT.search(self.monitor or ""):  # {"loss", "acc"} is no "val_acc"
+            return any(map(_HELD_OUT.search, others))
+        return bool(others)
+
+    def withdraw(self) -> None:
+        """Forget this step's scores, whose weights are gone."""
+        self._sets, self._scored_set, self.unjudged = {}, None, False
 
     def _followed(self, reported: Collection[str]) -> str | None:
         if self.monitor and (self.monitor in reported or self._options.monitor or not self.borrowed):
@@ -116,6 +127,18 @@ class Scores:
 
     def complaint(self, *, final: bool = False) -> str | None:
         """Why no best can be chosen, once a validation has gone by without the monitored metric. A collective call."""
+        if (
+            self._validated
+            and self._names
+            and not self.monitor
+            and not self._told_of_no_best
+            and not self._channel.rank
+        ):
+            self._told_of_no_best = True
+            log.info(
+                "No metric is monitored, so there is no best. To keep one, give monitor= one of: %s.",
+                listed(self._names),
+            )
         if (self.scored and not self.borrowed) or not self.monitor:
             return None
         inherited = "" if self._options.monitor else ", which the resumed file followed,"

@@ -20,10 +20,17 @@ from ckptmgr.training.ema import EMA
 from ckptmgr.training.optimizers import Tracked
 
 _ABSENT = "nothing"
-_LENGTH = r"((max|num|n|total)_)?(train(ing)?_)?(epochs|steps|iters|iterations)|max_(epoch|step|iter|time)|patience"
-# A config often holds the options of the manager itself, and the arguments that the launcher gives each rank.
-_OWN = {field.name for field in fields(Options)} - {"config", "metadata", "monitor", "mode"}
-_EXEMPT = re.compile("|".join([_LENGTH, "ckpt_path", "(local|global|node)_rank", "world_size", *sorted(_OWN)]))
+_OWN = sorted({field.name for field in fields(Options)} - {"config", "metadata", "monitor", "mode"})
+# A config often holds the length of training, the options of the manager itself, and what a launcher gives each rank.
+_EXEMPT = re.compile(
+    r"((max|num|n|total)_)?(train(ing)?_)?epochs|(max|total|(num_|max_)?train(ing)?)_(steps|iters|iterations)"
+    r"|max_(epoch|time)|patience|resume|allow_changes|ckpt_path|(every|keep)_(last|best|epochs|minutes|(every_)?steps)"
+    r"|(local|global|node)_rank|world_size"
+)
+# Elsewhere these names mean other things, such as the steps of a diffusion or mirrored images.
+_EXEMPT_IN_PLACE = re.compile(
+    r"(\w+|.*\.\w*(train|checkpoint|ckpt)\w*)\.(((max|num|n)_)?(steps?|iters?|iterations)|" + "|".join(_OWN) + ")"
+)
 
 
 def describe(optimizers: Sequence[Tracked], ema: EMA | None, **configs: Any) -> dict[str, str]:
@@ -98,7 +105,9 @@ def _is_exempt(key: str, was: Mapping[str, str], now: Mapping[str, str]) -> bool
     if key.startswith("optimizer."):
         # A new release of torch may give an optimizer more settings. Groups are checked by their parameters.
         return not key.endswith(".class") and (key not in was or key not in now)
-    return bool(_EXEMPT.fullmatch(key.rpartition(".")[2])) or ".storage_options." in key
+    return (
+        bool(_EXEMPT.fullmatch(key.rpartition(".")[2]) or _EXEMPT_IN_PLACE.fullmatch(key)) or ".storage_options." in key
+    )
 
 
 def replaces_optimizer(changed: set[str]) -> bool:
@@ -119,6 +128,8 @@ def keep_new_values(tree: Any, optimizers: Sequence[Tracked], schedulers: Sequen
         for scheduler, state in zip(schedulers, tree.get("scheduler", []), strict=False):
             if getattr(scheduler, "optimizer", None) is tracked.optimizer:
                 _scale(state, ratios)
+                names = {key.rpartition(".")[2] for key in changed if not key.startswith(("optimizer.", "ema."))}
+                state |= {name: getattr(scheduler, name) for name in names & state.keys() & vars(scheduler).keys()}
 
 
 def _scale(scheduler: dict[str, Any], ratios: Mapping[int, float]) -> None:

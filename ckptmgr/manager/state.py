@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Loader, fill
 from ckptmgr.engine.staging import Group
+from ckptmgr.engine.tensors import local, raw_bytes
 from ckptmgr.engine.weights import Weights, unwrapped
 from ckptmgr.errors import MismatchError
 from ckptmgr.interop.source import Source, Tree
@@ -35,7 +36,9 @@ class TrainingState:
         """The weights that only other ranks hold, as pipeline stages do."""
         self.scored_buffers: dict[str, Tensor] = {}
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
-        self._initially_trainable = {name: p.requires_grad for name, p in self._parameters(self.weights.live()).items()}
+        self._frozen_at_first = [
+            name for name, p in self._parameters(self.weights.live()).items() if not p.requires_grad
+        ]
         self._trainable: dict[str, bool] = {}
         self._grouping = Grouping()
         self._gradients_of: list[dict[int, Tensor]] = []
@@ -54,12 +57,13 @@ class TrainingState:
         parameters = self._parameters(live)
         self._trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
         names, strays = self._name_parameters(parameters)
-        initial = self._initially_trainable
         loop = {
             "steps": [tracked.steps for tracked in self.optimizers],
             "gradients": [tracked.pending_gradients() for tracked in self.optimizers],
             "parameters": strays,
-            "trainable": {name: now for name, now in self._trainable.items() if now != initial.get(name)},
+            "zeroed_gradients": [tracked.lasting_gradients() for tracked in self.optimizers],
+            "frozen": [name for name, trainable in self._trainable.items() if not trainable],
+            "frozen_at_first": self._frozen_at_first,
             "modules": modules.capture(self.model),
             "ddp": ddp.capture(self.data_parallel),
             "optimizer_shares": [tracked.share for tracked in self.optimizers],
@@ -263,9 +267,7 @@ class TrainingState:
             for name, value in loop["parameters"].items():
                 if name in strays and strays[name].shape == value.shape:
                     fill([(value, strays[name])])
-        for name, trainable in loop["trainable"].items():
-            if name in parameters:
-                parameters[name].requires_grad_(trainable)
+        self.load_frozen(loop)
         for tracked, steps in zip(self.optimizers, loop["steps"], strict=False):
             tracked.steps = steps
         ddp.restore(self.data_parallel, loop.get("ddp", ()))
@@ -273,9 +275,41 @@ class TrainingState:
             for position, gradient in gradients.items():
                 if position in matched:
                     matched[position].grad = gradient.to(matched[position].device, matched[position].dtype)
+        for matched, positions in zip(self._gradients_of, loop["zeroed_gradients"], strict=False):
+            for parameter in (matched[position] for position in positions if position in matched):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
         modules.restore_metrics(self.model, loop["modules"])
         if modes:
             modules.restore_modes(self.model, loop["modules"])
+
+    def load_frozen(self, loop: Mapping[str, Any]) -> None:
+        """A layer that the script now starts otherwise than it did has been changed on purpose, and is left so."""
+        frozen, edited = set(loop["frozen"]), set(loop["frozen_at_first"]).symmetric_difference(self._frozen_at_first)
+        for name, parameter in self._parameters(self.weights.live()).items():
+            if name not in edited and parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+
+    def fingerprint(self) -> list[Any]:
+        """It changes when any of the large tensors does, also through `.data`, which moves no version."""
+        tensors = [*self.weights.live().values(), *(self.ema.averages().values() if self.ema else ())]
+        tensors += [
+            item
+            for tracked in self.optimizers
+            for entry in tracked.holder.state.values()
+            if isinstance(entry, dict)
+            for item in entry.values()
+        ]
+        versions = [(id(item), item._version) for item in tensors if isinstance(item, Tensor)]
+        return [versions, self.weight_norms(), self.ema and self.ema.updates]
+
+    def weight_norms(self) -> list[bytes]:
+        floats = [
+            local(p).detach()
+            for p in self.model.parameters()
+            if p.is_floating_point() and p.dtype.itemsize > 1 and not nn.parameter.is_lazy(p)
+        ]
+        return [bytes(raw_bytes(norm)) for norm in torch._foreach_norm(floats)] if floats else []
 
     def close(self) -> None:
         for tracked in self.optimizers:

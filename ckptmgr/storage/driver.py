@@ -38,5 +38,5 @@ def needing_driver(protocol: str) -> Iterator[None]:
         yield
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
-        advice = f"Install it with: pip install 'ckptmgr[{extra}]'" if extra else str(error)
+        advice = f"Install it with: pip install {extra}fs (ckptmgr's extra [{extra}])" if extra else str(error)
         raise StorageError(f"There is no driver for {protocol}:// URLs. {advice}") from error

@@ -138,7 +138,8 @@ class LocalStore(Store):
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InUseError(
-                f"{self} is being written by another trainer. Stop or close that one, or choose another directory."
+                f"{self} is being written by another trainer, or by a manager that this process has not closed. "
+                "Stop or close that one, or choose another directory."
             ) from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # generations still fence writers

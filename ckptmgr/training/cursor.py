@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ckptmgr.log import log
 from ckptmgr.training.draws import MAX_MARKS, Draws, Indices
 from ckptmgr.training.loaders import Carried, Loaders, is_map_style, is_ordinary, length
-from ckptmgr.training.workers import WorkerStates
+from ckptmgr.training.workers import Workers, WorkerStates
 
 Position = dict[str, Any]
 _PROGRESS_SECONDS = 5.0
@@ -42,6 +42,7 @@ class Cursor:
         }
         self._origin: dict[str, Any] = {}
         self._draws = Draws()
+        self._workers: Workers | None = None
         self._surplus = 0
         """Samples seen beyond `batches` whole batches, after the batch size changed within the pass."""
         self._iterator: Iterator[Any] = iter(())
@@ -86,10 +87,12 @@ class Cursor:
             skips = {"skip_samples": skip_samples} if skip_samples else {"skip_batches": first_batch}
             indices = Indices(loader._index_sampler, self._draws, **skips)
             self._iterator = self._carried.iterate(loader, indices, first_batch, states)
+            self._workers = self._carried.workers
             if first_batch or skip_samples:
                 indices.catch_up()
             return
         iterator = self._carried.iterate(loader) if self._carried else iter(loader)
+        self._workers = self._carried.workers if self._carried else None
         elsewhere = self._keeps_own_place or isinstance(loader, Sequence) or (self._carried and loader.num_workers)
         self._iterator = iterator if elsewhere else self._draws.follow(iterator)
 
@@ -111,7 +114,7 @@ class Cursor:
         }
         if self._keeps_own_place:
             position["own"] = self.iterable.state_dict()
-        elif self._carried and (workers := self._carried.workers):
+        elif workers := self._workers:
             position |= {"round": workers.rounds[0], "fingerprints": list(workers.fingerprints)}
         if without_last and self.batches and "own" not in position:
             position |= {"batches": self.batches - 1, "fingerprints": None}
@@ -176,7 +179,7 @@ class Cursor:
         return None
 
     def _same_batches(self, position: Position) -> bool:
-        workers = self._carried.workers if self._carried else None
+        workers = self._workers
         return (
             not workers
             or position.get("fingerprints") is None

@@ -10,9 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
+from ckptmgr.log import log
+from ckptmgr.run.records import digest
 from ckptmgr.training import borrowing, rng
 from ckptmgr.training.draws import Draws, Indices
 from ckptmgr.training.signals import starting_workers
@@ -26,7 +29,13 @@ _watching: list["weakref.ref[Loaders]"] = []
 
 def _watched_iter(loader: Loader) -> Any:
     loaders = next(filter(None, (reference() for reference in reversed(_watching))), None)
-    return loaders.of(loader).iterate(loader) if loaders and is_ordinary(loader) else _stock_iter(loader)
+    if not (loaders and is_ordinary(loader)):
+        return _stock_iter(loader)
+    carried = loaders.of(loader)
+    iterator = carried.iterate(loader)
+    if torch.is_grad_enabled():  # so it may feed the training
+        carried.unfollowed.add(iterator)
+    return iterator
 
 
 def is_ordinary(loader: object) -> bool:
@@ -57,6 +66,10 @@ def _seeded_sampler(loader: Loader) -> Any:
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
+def _subset_hash(dataset: Any) -> str | None:
+    return digest(np.asarray(dataset.indices, np.int64).tobytes()) if isinstance(dataset, Subset) else None
+
+
 class Carried:
     """One loader's share."""
 
@@ -65,6 +78,9 @@ class Carried:
         self.generators = _generators(loader)
         self._made = borrowing.fingerprints(self.generators)
         self.workers: Workers | None = None
+        self.unfollowed: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Iterators that the script made itself."""
+        self._subset, self._told_of_subset = _subset_hash(loader.dataset), False
         self._birth: dict[str, Any] | None = None
         """The random state from which persistent workers took their seed."""
         self._awaited: WorkerStates | None = None
@@ -72,6 +88,8 @@ class Carried:
     def state(self) -> dict[str, Any]:
         loader = self.loader()
         state: dict[str, Any] = {}
+        if self._subset:
+            state["subset"] = self._subset
         if self.generators:
             state["generators"], state["made"] = rng.get_states(self.generators), self._made
             state["seeds"] = {path: _seed(generator) for path, generator in self.generators.items()}
@@ -87,6 +105,9 @@ class Carried:
     def load(self, state: dict[str, Any]) -> None:
         """Workers that are running already are left as they are."""
         loader = self.loader()
+        if state.get("subset", self._subset) != self._subset and not (self._told_of_subset or state.get("borrowed")):
+            log.warning("Not bit for bit: a dataset is another Subset than before. Seed the split, or they will mix.")
+            self._told_of_subset = True
         taken = self.generators.keys() - borrowing.left_alone(state, self._made)
         rng.set_states({path: self.generators[path] for path in taken}, state.get("generators", {}))
         if loader is not None and "sampler_seed" in state and (sampler := _seeded_sampler(loader)) is not None:
@@ -199,16 +220,24 @@ class Loaders:
         kind = " ".join(map(str, (*kinds, loader.batch_size, loader.drop_last)))
         keys = (f"{kind} {number}" for number in range(len(self._carried) + 1))
         key = next(key for key in keys if key not in self._carried or self._carried[key].loader() is None)
+        # One that a loader in use shares has been restored with that loader, and may have moved on since.
+        shared = {
+            id(item)
+            for other in self._carried.values()
+            if other.loader() is not None
+            for item in other.generators.values()
+        }
         carried = self._carried[key] = Carried(loader)
         if state := self._pending.pop(key, None):
-            carried.load(self._still_valid(state, loader, carried.generators))
+            own = {path: item for path, item in carried.generators.items() if id(item) not in shared}
+            carried.load(self._still_valid(state, loader, own))
         return carried
 
     def _still_valid(self, state: dict[str, Any], loader: Loader, generators: dict[str, Any]) -> dict[str, Any]:
         """Leave alone what the loop has made or seeded anew since the resume, as it would have without one."""
         if self._existing is None:
-            return state
-        if loader in self._existing:
+            untouched = list(generators)
+        elif loader in self._existing:
             untouched = [
                 path for path in generators if rng.get_state(generators[path]) == self._existing[loader].get(path)
             ]
@@ -235,6 +264,22 @@ class Loaders:
                 item for item in gc.get_objects() if issubclass(type(item), DataLoader) and "collate_fn" in vars(item)
             ]
             self._existing = weakref.WeakKeyDictionary({item: rng.get_states(_generators(item)) for item in alive})
+
+    def forget(self, loader: Loader) -> None:
+        self._carried = {key: item for key, item in self._carried.items() if item.loader() is not loader}
+
+    def open_iterators(self) -> list[int]:
+        """How far the script is into each pass that it has begun without a cursor, and has not finished."""
+        iterators = (iterator for carried in self._carried.values() for iterator in carried.unfollowed)
+        return sorted(item._num_yielded for item in iterators if 0 < item._num_yielded != length(item))
+
+    def check_iterators(self, saved: list[int]) -> None:
+        """Call when the loop is back at the checkpoint's position. A replay has brought those inside it along."""
+        if saved and saved != self.open_iterators():
+            log.warning(
+                "Not bit for bit: a DataLoader that the script iterates by itself starts its pass again. "
+                "A StatefulDataLoader that is saved with the run would go on."
+            )
 
     def moment(self) -> dict[str, Any]:
         """All that decides what the data will be from here on."""

@@ -1,7 +1,7 @@
-"""What a module's state dict leaves out: which layers are in eval mode, and the running state of torchmetrics."""
+"""What a module's state dict leaves out: which layers are frozen or in eval mode, and the state of torchmetrics."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +27,15 @@ def restore_modes(model: nn.Module, state: Mapping[str, Any]) -> None:
     evaluating = {plain_name(model, name) for name in state["eval"]}
     for name, module in model.named_modules():
         module.training = plain_name(model, name) not in evaluating
+
+
+def frozen(model: nn.Module) -> list[str]:
+    return [plain_name(model, name) for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def restore_frozen(model: nn.Module, names: Collection[str]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(plain_name(model, name) not in names)
 
 
 def restore_metrics(model: nn.Module, state: Mapping[str, Any]) -> None:

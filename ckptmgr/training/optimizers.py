@@ -32,7 +32,7 @@ class Tracked:
             {key: copy.deepcopy(value) for key, value in group.items() if key not in EXECUTION}
             for group in optimizer.param_groups
         ]
-        self._compiled = False
+        self._compiled = self._keeps_gradients = False
         self._probes: list[Tensor] = []
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
         self._note_used_gradients()
@@ -73,6 +73,9 @@ class Tracked:
 
     def _after_step(self, *_: Any) -> None:
         self.steps += 1
+        self._keeps_gradients = any(
+            used() is probe.grad is not None for probe, (used, _) in zip(self._probes, self._used, strict=False)
+        )
         self._note_used_gradients()
 
     def _note_used_gradients(self) -> None:
@@ -91,6 +94,14 @@ class Tracked:
         ):
             return {}
         return {i: _gradient(parameter) for i, parameter in enumerate(self.parameters) if parameter.grad is not None}
+
+    def lasting_gradients(self) -> list[int]:
+        """The positions that have one, if they are zeroed in place. A step then moves even an unused parameter."""
+        return (
+            [i for i, parameter in enumerate(self.parameters) if parameter.grad is not None]
+            if self._keeps_gradients
+            else []
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if self.holder is self.optimizer:
@@ -130,7 +141,8 @@ class Tracked:
                 _require_shapes(stored.get("state", {}), placed, where)
             return placed
         matched = {i: known[name] for i, name in enumerate(names) if name in known}
-        name_of = {id(parameter): name for name, parameter in known.items()}
+        # A tied parameter has several names, and goes by the stored one.
+        name_of = {id(p): name for name, p in known.items()} | {id(p): names[i] for i, p in matched.items()}
         found: dict[str, list[str]] = {"missing": [], "unexpected": []}
         for number, live in enumerate(live_groups):
             saved = {names[i] for i in groups[number]["params"]} if number < len(groups) else set()

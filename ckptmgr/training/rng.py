@@ -1,9 +1,10 @@
 """Random state: that of the global generators, and of those that a loader or a dataset holds."""
 
+import functools
 import random
 from collections import deque
 from collections.abc import Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -158,6 +159,10 @@ def generators_in(**roots: object) -> dict[str, Any]:
 def _children(value: Any) -> list[tuple[Any, Any]]:
     if type(value) in (list, tuple, dict):
         return list(value.items() if type(value) is dict else enumerate(value)) if len(value) <= _SEARCH_WIDTH else []
+    if isinstance(value, functools.partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("self", value.__self__)]
     # A dataset may point back at the trainer, and through it at everything.
     outside = isinstance(value, type | ModuleType | FunctionType) or type(value).__name__ == "Trainer"
     return [] if outside else list(getattr(value, "__dict__", {}).items())

@@ -465,3 +465,91 @@ def test_stochastic_weight_averaging_resumes_and_says_what_differs(tmp_path, cap
     fit(averaging(), LibreCheckpoint(tmp_path), max_steps=6)
     assert fit(averaging(), LibreCheckpoint(tmp_path)).trained[:6] == [6, 7, 8, 9, 10, 11]
     assert "Not bit for bit: StochasticWeightAveraging" in caplog.text
+
+
+class LogsLate(Module):
+    def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            self.validated.append(weights(self))
+
+    def on_train_epoch_end(self):
+        self.log("val_loss", abs(self.current_epoch - 1.0))
+
+
+class SharesAName(Module):
+    def training_step(self, batch):
+        self.log("val_loss", -1.0 * self.global_step)
+        return super().training_step(batch)
+
+
+class ChangesWeights(Module):
+    def on_train_epoch_end(self):
+        self.net[4].reset_parameters()
+
+
+class StepsByItself(Module):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        optimizer.zero_grad()
+        self.manual_backward(super().training_step(batch))
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "ema"), [(LogsLate, 0.9), (SharesAName, 0.9), (StepsByItself, 0.9), (ChangesWeights, None)]
+)
+def test_the_weights_that_were_scored_are_released(tmp_path, kind, ema):
+    module = fit(LibreCheckpoint(tmp_path, ema=ema and {"decay": ema, "tau": 0}), module=kind())
+    assert_same(load(tmp_path / "release")["model"], module.validated[1])
+    assert load(tmp_path).get("ema_updates") == (12 if ema else None)
+
+
+def test_a_metric_that_only_some_validations_log(tmp_path):
+    class Sometimes(Module):
+        def on_validation_epoch_end(self):
+            if self.current_epoch % 3 == 0:
+                self.log("val_map", 0.5 - 0.01 * self.current_epoch)
+
+    fit(LibreCheckpoint(tmp_path, monitor="val_map", keep_best=2), module=Sometimes(), max_epochs=6)
+    assert [item.step for item in Run(tmp_path).checkpoints if "val_map" in item.metrics] == [4, 16]
+
+
+def test_the_best_of_one_run_starts_another(tmp_path):
+    first = LibreCheckpoint(tmp_path / "first")
+    fit(first)
+    assert type(first.best_model_path) is str
+    assert fit(LibreCheckpoint(tmp_path / "second"), ckpt_path=first.best_model_path).trained == [8, 9, 10, 11]
+
+
+def test_without_a_metric_the_best_is_the_last(tmp_path):
+    fit(LibreCheckpoint(tmp_path), limit_val_batches=0, max_epochs=2)
+    assert fit(LibreCheckpoint(tmp_path), limit_val_batches=0, ckpt_path="best").trained == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("hook", ["on_train_end", "on_fit_end"])
+def test_a_test_started_from_a_hook(tmp_path, hook):
+    tester = callbacks.LambdaCallback(**{hook: lambda trainer, module: trainer.test(module, ckpt_path="best")})
+    module = fit(tester, LibreCheckpoint(tmp_path))
+    assert Run(tmp_path).ended == "finished"
+    assert_same(load(tmp_path / "release")["model"], module.validated[-1])
+    assert DataLoader.__iter__.__module__.startswith("torch")
+
+
+def test_a_finished_run_leaves_the_module_as_it_did_the_first_time(tmp_path):
+    first, again = (fit(callbacks.EMAWeightAveraging(decay=0.8), LibreCheckpoint(tmp_path)) for _ in range(2))
+    assert not again.trained
+    assert_same(weights(again), weights(first))
+
+
+def test_load_module_takes_no_default_for_an_object(tmp_path):
+    class Activated(Module):
+        def __init__(self, activation=nn.LeakyReLU(), norm=nn.LayerNorm, sos_token="<sos>"):  # noqa: B008
+            super().__init__()
+            self.save_hyperparameters()
+
+    fit(LibreCheckpoint(tmp_path), module=Activated(nn.LeakyReLU(0.5), sos_token="<s>"))
+    with pytest.raises(OptionError, match="does not hold activation, since"):
+        load_module(Activated, tmp_path)
+    assert load_module(Activated, tmp_path, activation=nn.LeakyReLU(0.5)).hparams.sos_token == "<s>"

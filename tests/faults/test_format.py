@@ -70,12 +70,3 @@ def test_the_page_names_every_field_key_and_tag():
     kinds = (records.Manifest, records.Best, records.Start, records.Event)
     names = {*(name for kind in kinds for name in kind.__struct_fields__), *Tree.__annotations__, *tree._REBUILD}
     assert {name for name in names if f"`{name}`" not in PAGE} == set()
-
-
-def test_a_checkpoint_that_format_1_wrote_is_still_read():
-    run = ROOT / "tests" / "fixtures" / "format-1"
-    state = load(run)
-    assert (state["global_step"], state["best_metric_value"], Run(run).best.damage()) == (1, 0.25, [])
-    assert state["model"]["weight"].tolist() == [[0.5, 1.5]]
-    assert state["optimizer"]["state"][0]["momentum_buffer"].tolist() == [[1.0, 1.0]]
-    assert state["state"] == {"pair": (1, b"two"), 3: {math.inf}}

@@ -225,3 +225,72 @@ def test_training_metrics_are_not_taken_for_a_validation(tmp_path):
 def test_the_default_monitor_is_announced_once(tmp_path, caplog):
     Tiny().train(tmp_path, [2, 1], "val/loss")
     assert caplog.text.count("lowest val/loss") == 1
+
+
+LOADS = {
+    "load_weights": lambda model, run: load_weights(model, run),
+    "load_state_dict": lambda model, run: model.load_state_dict(load(run, 1)["model"]),
+}
+
+
+@pytest.mark.parametrize("how", LOADS)
+@pytest.mark.parametrize("last_score", [0, 9])
+def test_loading_weights_for_a_final_test_leaves_the_run_alone(tmp_path, how, last_score):
+    tiny = Tiny()
+    with tiny.manager(tmp_path) as ckpt:
+        for epoch in ckpt.epochs(9):
+            tiny.step()
+            ckpt.report({"val_loss": [1, last_score][epoch]})
+            if epoch == 1:
+                break
+            ckpt.wait()
+        trained = tiny.weights()
+        ckpt.wait()
+        LOADS[how](tiny.model, tmp_path)
+    assert_same(load(tmp_path)["model"], trained)
+    assert (steps(tmp_path), Run(tmp_path).best.step) == ([1, 2], 1 if last_score else 2)
+    assert not tiny.model._load_state_dict_pre_hooks
+
+
+def test_weights_changed_after_a_break_are_not_given_the_score(tmp_path, caplog):
+    tiny = Tiny()
+    with tiny.manager(tmp_path) as ckpt:
+        for epoch in ckpt.epochs(9):
+            tiny.step()
+            ckpt.report({"val_loss": -epoch})
+            if epoch == 1:
+                break
+        tiny.model[0].weight.data.zero_()
+    assert steps(tmp_path) == [1] and "not saved" in caplog.text
+
+
+def test_a_training_accuracy_is_not_taken_for_a_validation(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path, monitor="val_acc") as ckpt:
+        for epoch in ckpt.epochs(2):
+            tiny.step()
+            ckpt.report({"loss": 1, "acc": 0.5} | ({"val_acc": 0.5} if epoch else {}))
+    assert Run(tmp_path).best.step == 2
+
+
+def test_likely_mistakes_are_named(tmp_path, caplog):
+    tiny = Tiny()
+    tiny.optimizer.add_param_group({"params": torch.nn.Linear(2, 2).parameters()})
+    torch.optim.lr_scheduler.StepLR(tiny.optimizer, 1)
+    tiny.train(tmp_path, [0.5, 0.6], "val_acc", every_steps=1)
+    for advice in ("Pass it as scheduler=", "Put it in extra", "give monitor= one of: val_acc", "every_steps has no"):
+        assert caplog.text.count(advice) == 1
+
+
+def test_an_optimizer_that_steps_through_another(tmp_path):
+    class Sharpness(torch.optim.Optimizer):
+        def __init__(self, base):
+            super().__init__(base.param_groups, {})
+            self.base_optimizer = base
+
+    tiny = Tiny()
+    with tiny.manager(tmp_path, optimizer=Sharpness(tiny.optimizer), every_steps=1) as ckpt:
+        for _ in ckpt.batches(range(3)):
+            tiny.step()
+    assert steps(tmp_path) == [2, 3]
+    assert_same(load(tmp_path)["optimizer"][1], tiny.optimizer.state_dict())

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -189,3 +191,32 @@ def test_gradients_that_a_step_has_used_are_not_stored(tmp_path):
             ckpt.save()
         sizes.append(Run(ckpt.directory).last.manifest.size)
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("key", "exempt"),
+    [
+        *((key, False) for key in ("diffusion.num_steps", "augment.mirror", "tiles.overlap")),
+        *((key, True) for key in ("trainer.num_steps", "schedule.max_epochs", "checkpoint.mirror")),
+    ],
+)
+def test_only_the_length_of_training_and_our_own_options_are_exempt(tmp_path, key, exempt):
+    Tiny().train(tmp_path, [1], config=OmegaConf.from_dotlist([f"{key}=1"]))
+    with contextlib.nullcontext() if exempt else pytest.raises(MismatchError, match=key):
+        Tiny().train(tmp_path, [1, 2], config=OmegaConf.from_dotlist([f"{key}=2"]))
+
+
+def test_an_allowed_setting_of_a_scheduler_wins(tmp_path):
+    for epochs, gamma in [(1, 0.5), (2, 0.9)]:
+        tiny = Tiny()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(tiny.optimizer, gamma)
+        tiny.train(tmp_path, [None] * epochs, scheduler=scheduler, config={"gamma": gamma}, allow_changes="gamma")
+    assert load(tmp_path)["scheduler"]["gamma"] == 0.9
+
+
+def test_a_layer_that_the_script_now_freezes_stays_frozen(tmp_path):
+    Tiny().train(tmp_path, [None])
+    tiny = Tiny()
+    tiny.model[0].requires_grad_(False)
+    tiny.train(tmp_path, [None, None])
+    assert not tiny.model[0].weight.requires_grad

@@ -242,7 +242,7 @@ def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     for module in (s3, s3_client):
         monkeypatch.delitem(sys.modules, module.__name__)
-    with pytest.raises(StorageError, match=r"pip install 'ckptmgr\[s3\]'"):
+    with pytest.raises(StorageError, match=r"pip install s3fs .*\[s3\]"):
         open_store("s3://bucket/run")
 
 
