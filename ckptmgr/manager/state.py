@@ -143,7 +143,7 @@ class TrainingState:
         tree, live = Tree(model=source.scored_weights()) if weights_only else source.tree, self.weights.live()
         if weights_only:
             tree["model"] = under_live_names(tree["model"], live)
-        if not tree["model"].keys().isdisjoint(live):
+        if not live or not tree["model"].keys().isdisjoint(live):
             return tree
         bare = source.in_network(tree["model"]).keys()
         first = next(iter(bare), "")
