@@ -35,7 +35,7 @@ class Scores:
         self._sets: dict[Weights, dict[str, Any]] = {}
         self._scored_set: Weights | None = None
         self._names: dict[str, None] = {}
-        self._validated = self._told_of_no_best = False
+        self._validated = self._has_advised = False
 
     def changes(self, standing: Standing) -> tuple[dict[str, str], dict[str, str]]:
         """As settings, what the run has followed and what it will. A name that was never reported may be corrected."""
@@ -127,25 +127,23 @@ class Scores:
 
     def complaint(self, *, final: bool = False) -> str | None:
         """Why no best can be chosen, once a validation has gone by without the monitored metric. A collective call."""
-        if (
-            self._validated
-            and self._names
-            and not self.monitor
-            and not self._told_of_no_best
-            and not self._channel.rank
-        ):
-            self._told_of_no_best = True
-            log.info(
-                "No metric is monitored, so there is no best. To keep one, give monitor= one of: %s.",
-                listed(self._names),
-            )
-        if (self.scored and not self.borrowed) or not self.monitor:
+        if self.scored and not self.borrowed:
             return None
-        inherited = "" if self._options.monitor else ", which the resumed file followed,"
-        message = (
-            f"monitor={self.monitor!r}{inherited} was never reported. These were: {listed(sorted(self._names), 40)}."
-        )
-        return self._channel.lead(lambda: message if self._validated or (final and self._names) else None)
+        validated, names = self._validated or (final and bool(self._names)), listed(sorted(self._names), 40)
+        if self._options.monitor:
+            message = f"monitor={self.monitor!r} was never reported. These were: {names or 'none'}."
+            return self._channel.lead(lambda: message if validated else None)
+        if self._validated and not (self._has_advised or self._channel.rank):
+            self._has_advised = True
+            if self.monitor:
+                log.warning(
+                    "The resumed file followed %s, which this script does not report. Its best stays the best, and "
+                    "is what publish releases. Give monitor= to choose among the new checkpoints.",
+                    self.monitor,
+                )
+            elif names:
+                log.info("No metric is monitored, so there is no best. To keep one, give monitor= one of: %s.", names)
+        return None
 
     def standing(self, step: int, epoch: int, default: Weights) -> Standing:
         """Without `best`, which depends on how the save turns out."""

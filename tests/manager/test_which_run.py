@@ -168,7 +168,7 @@ def test_from_config(tmp_path):
         CheckpointManager.from_config({"keep_last": 1}, model=Tiny().model)
 
 
-def test_a_best_from_another_tool_never_hides_training_that_is_scored_otherwise(tmp_path):
+def test_a_best_from_another_tool_does_not_silently_hide_training_that_is_scored_otherwise(tmp_path, caplog):
     tiny = Tiny()
     legacy = {"model": tiny.weights(), "optimizer": tiny.optimizer.state_dict(), "epoch": 0, "best_epoch": 1}
     torch.save(legacy | {"best_mAP50_95": 0.9}, tmp_path / "best.pt")
@@ -176,8 +176,8 @@ def test_a_best_from_another_tool_never_hides_training_that_is_scored_otherwise(
     assert load(tmp_path / "usual")["best_metric_value"] == 0.9
     history = Tiny().train(tmp_path / "usual", [None, None, 5, 4], resume=tmp_path / "best.pt")
     assert_same(load(tmp_path / "usual", "best")["model"], history[max(history)])
-    with pytest.raises(OptionError, match=r"mAP50-95.*resumed file.*score"):
-        Tiny().train(tmp_path / "unknown", [None, 5], "score", resume=tmp_path / "best.pt")
+    Tiny().train(tmp_path / "unknown", [None, 5, 4], "score", resume=tmp_path / "best.pt")
+    assert caplog.text.count("followed metrics/mAP50-95, which this script does not report") == 1
 
 
 def test_gradients_that_a_step_has_used_are_not_stored(tmp_path):
