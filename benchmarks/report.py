@@ -84,11 +84,11 @@ COMPARISONS = {
     "CPU time, against asynchronous peers": Comparison("cpu", _peers(lambda kind: kind.asynchronous), _both(3)),
     "Time to durable": Comparison("durable", _peers(), {"detector": 2}),
     "Write rate, of the disk's": Comparison("durable", [DISK], {"transformer": 0.9}),
-    "Cold restore": Comparison("restore", _peers(), {"detector": 2}),
+    "Cold restore": Comparison("restore", _peers(), _both(2)),
     "Cold restore, against a resumed Lightning fit": Comparison(
         "restore", _peers(lambda kind: issubclass(kind, fits.InFit)), {}
     ),
-    "Read rate, of the disk's": Comparison("restore", [DISK], {"transformer": 0.9}),
+    "Read rate, of the disk's": Comparison("restore", [DISK], {}),
 }
 
 
@@ -99,6 +99,10 @@ def print_ratios(workload, title, results, lines):
         if line not in lines or not measured or ("20gb" in targets and workload != "20gb"):
             continue
         best, target = min(measured, key=lambda name: statistics.median(results[name][line])), targets.get(workload)
+        if (
+            label.startswith("Stall,") and rows and rows[0][1] == best and workload != "20gb"
+        ):  # it would repeat the first row
+            continue
         show = "{:.0%}".format if best == DISK else "{:.1f}x".format
         cells = [
             ratio(results[best][line], results[name][line], target and float(target).__le__, show) for name in ours
