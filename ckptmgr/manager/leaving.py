@@ -16,7 +16,7 @@ from ckptmgr.manager.core import Checkpointer
 class Leaving:
     def __init__(self, core: Checkpointer, flush: Callable[[], None]) -> None:
         self._core, self._model = core, unwrapped(core.state.model)
-        self._left_with: tuple[int, list[bytes]] | None = None
+        self._left_with: tuple[int, dict[str, list[bytes]]] | None = None
         self._hook: Any = None
         if core.ranks.size == 1:  # a save takes every rank, and often one alone loads
             method = weakref.WeakMethod(flush)
@@ -47,7 +47,8 @@ class Leaving:
         if left_with is None:
             return False
         applied = core.state.ema and core.state.ema.set_aside is not None
-        changed = not applied and left_with[0] == self._steps() and left_with[1] != core.state.weight_norms()
+        (steps, norms), now = left_with, core.state.weight_norms()
+        changed = not applied and steps == self._steps() and norms.keys() == now.keys() and norms != now
         if not core.ranks.training.agree(changed, any):
             return False
         if core.unsaved and not core.ranks.rank:

@@ -1,6 +1,7 @@
 """The live objects of a training as a tree, and a stored tree back into them."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -303,13 +304,13 @@ class TrainingState:
         versions = [(id(item), item._version) for item in tensors if isinstance(item, Tensor)]
         return [versions, self.weight_norms(), self.ema and self.ema.updates]
 
-    def weight_norms(self) -> list[bytes]:
-        floats = [
-            local(p).detach()
-            for p in self.model.parameters()
-            if p.is_floating_point() and p.dtype.itemsize > 1 and not nn.parameter.is_lazy(p)
-        ]
-        return [bytes(raw_bytes(norm)) for norm in torch._foreach_norm(floats)] if floats else []
+    def weight_norms(self) -> dict[str, list[bytes]]:
+        """By kind of device, as each rounds in its own way."""
+        shares: dict[str, list[Tensor]] = defaultdict(list)
+        for parameter in self._parameters(self.weights.live()).values():
+            if parameter.is_floating_point() and parameter.dtype.itemsize > 1 and not nn.parameter.is_lazy(parameter):
+                shares[parameter.device.type].append(local(parameter).detach())
+        return {kind: [bytes(raw_bytes(norm)) for norm in torch._foreach_norm(its)] for kind, its in shares.items()}
 
     def close(self) -> None:
         for tracked in self.optimizers:
