@@ -58,6 +58,8 @@ class Position:
         )
 
     def close(self) -> None:
+        for cursor in self._cursors:
+            cursor.release()
         self.loaders.unwatch()
         self._internals.stop_following()
 

@@ -48,6 +48,11 @@ class Epochs:
         self._restored: Restored | None = None
         self._passes_per_epoch = 1
         self._counted_by_epochs = self._passed_a_loop = self._warned = False
+        core.on_close.append(self._let_go)
+
+    def _let_go(self) -> None:
+        """A loader that is left to the garbage collector waits five seconds for each of its workers."""
+        self._current = None
 
     def resume(self, restored: Restored | None) -> None:
         self._restored = restored

@@ -125,3 +125,11 @@ def test_loaders_are_left_as_they_were(tmp_path, train):
     assert DataLoader.__iter__ is stock
     assert {name: vars(loader)[name] for name in attributes} == attributes
     assert sorted(index for indices, _, _ in loader for index in indices.tolist()) == list(range(16))
+
+
+@both
+@pytest.mark.parametrize("stop", [1, None])
+def test_no_worker_outlives_the_training(tmp_path, train, stop):
+    before = set(multiprocessing.active_children())
+    train(tmp_path, shuffled(num_workers=2), stop)
+    assert set(multiprocessing.active_children()) <= before
