@@ -37,6 +37,13 @@ def repeats(seconds):
     return itertools.takewhile(lambda count: not count or time.perf_counter() < deadline, range(5))
 
 
+def settle_collector():
+    """Otherwise a full collection of all that has been imported would land on whichever way allocates most."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
 class Turn:
     """One way's share of a round. Its `plan` yields once for each step: true if a save is to follow that step."""
 
@@ -47,7 +54,7 @@ class Turn:
         self.fingerprint = None
 
     def plan(self):
-        yield from (False, False)
+        yield False
         if self.way.keeps_buffers:
             yield from self.first_save()
             self.make_room()
@@ -65,7 +72,7 @@ class Turn:
     def first_save(self):
         """Only ours is reported, since some peers could be warmed further than they are here."""
         ours = type(self.way) in OURS.values()
-        yield from [False] * (3 if ours else 0)
+        yield from [False] * (4 if ours else 0)
         yield from (True, False)
         self.way.finish()
         if ours:
@@ -115,7 +122,7 @@ class Turn:
         way.workload = workload
         torch._foreach_zero_(workload.tensors())
         disk.forget_files(way.directory)
-        gc.collect()
+        settle_collector()
         began = time.perf_counter()
 
         def done():
@@ -132,9 +139,9 @@ class Turn:
 def take_turn(kind, workload, lines, root):
     with tempfile.TemporaryDirectory(dir=root) as directory:
         turn = Turn(kind(workload, Path(directory)), lines)
-        gc.collect()
+        settle_collector()
         turn.way.train(turn.plan())
-        for _ in repeats(1) if "restore" in lines else ():
+        for _ in repeats(0.5) if "restore" in lines else ():
             turn.restore(workload)
     return {line: statistics.median(samples) for line, samples in turn.samples.items()}
 

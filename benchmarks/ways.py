@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed._state_dict_utils import _copy_state_dict, _create_cpu_state_dict
-from torch.distributed.checkpoint.staging import AsyncStager
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.disk import sync_files
@@ -49,6 +49,12 @@ class Way:
                     self.end_save()
         finally:
             self.close()
+            self.kept = None
+
+    def state_dict(self):
+        """Kept until the next save, since freeing each tensor would hand the GIL to a writer that has just started."""
+        self.kept = self.workload.state_dict()
+        return self.kept
 
     def begin_save(self):
         self.saves += 1
@@ -156,7 +162,7 @@ class DCP(Way):
     name = "DCP async_save"
 
     def save(self):
-        self.written = dcp.async_save(self.workload.state_dict(), checkpoint_id=self.path, no_dist=True)
+        self.written = dcp.async_save(self.state_dict(), checkpoint_id=self.path, no_dist=True)
 
     def finish(self):
         self.written.result()  # it syncs its files
@@ -165,37 +171,31 @@ class DCP(Way):
         dcp.load(self.workload.state_dict(), checkpoint_id=self.path, no_dist=True)
 
 
-class ReusedStaging(AsyncStager):
-    """DCP's own stager for a reused CPU state dict insists on pinning it, which needs a GPU."""
-
-    _synchronize_after_execute, staged = False, None
-
-    def stage(self, state_dict):
-        self.staged = self.staged or _create_cpu_state_dict(state_dict, pin_memory=torch.cuda.is_initialized())
-        return _copy_state_dict(state_dict, self.staged, non_blocking=torch.cuda.is_initialized(), type_check=False)
-
-    def synchronize_staging(self):
-        pass
-
-    def close(self):
-        pass
-
-
 class TunedDCP(DCP):
-    name, keeps_buffers, stager = "DCP async_save, tuned", True, None
+    """The two halves of `async_save`, called apart. As one call it may wait for its own thread to yield the GIL."""
+
+    name, keeps_buffers = "DCP, tuned", True
+
+    def train(self, plan):
+        self.staged, self.writer = None, ThreadPoolExecutor(1)
+        super().train(plan)
 
     def save(self):
-        self.stager = self.stager or ReusedStaging()
-        self.written = dcp.async_save(
-            self.workload.state_dict(),
+        state, on_gpu = self.state_dict(), self.workload.batch.is_cuda
+        self.staged = self.staged or _create_cpu_state_dict(state, pin_memory=on_gpu)
+        staged = _copy_state_dict(state, self.staged, non_blocking=on_gpu, type_check=False)
+        self.workload.synchronize()
+        self.written = self.writer.submit(
+            dcp.save,
+            staged,
             storage_writer=dcp.FileSystemWriter(self.path, thread_count=min(os.cpu_count(), 8)),
             planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
-            async_stager=self.stager,
             no_dist=True,
         )
 
     def close(self):
-        self.stager = None
+        self.writer.shutdown()
+        self.staged = None
 
 
 class TorchCheckpointing(Way):
@@ -231,7 +231,7 @@ class TorchCheckpointing(Way):
 
     def save(self):
         self._waited = 0.0
-        self.written = self.manager.save(str(self.path), self.workload.state_dict())
+        self.written = self.manager.save(str(self.path), self.state_dict())
 
     def waited(self):
         return self._waited
