@@ -42,8 +42,10 @@ class Fit:
         metadata: dict[str, Any],
     ) -> None:
         self._trainer, self._callback, self._internals = trainer, callback, internals
-        self.core = Checkpointer(target, options, metadata, join_ranks(options), state, self._complete)
-        self.core.loaders, self._position = position.loaders, position
+        self.core = Checkpointer(
+            target, options, metadata, join_ranks(options), state, position.loaders, self._complete
+        )
+        self._position = position
         self.dumping = False
         self.stepped = False
         """Set when an optimizer steps, which `global_step` misses if the module goes around Lightning's wrapper."""

@@ -14,7 +14,7 @@ from ckptmgr.lightning.attributes import EpochAttributes
 from ckptmgr.lightning.private import Internals
 from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
-from ckptmgr.training import rng
+from ckptmgr.training import modules, rng
 from ckptmgr.training.cursor import Cursor
 from ckptmgr.training.loaders import Loaders
 
@@ -175,7 +175,8 @@ class Position:
         if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks) and not core.ranks.rank:
             log.warning("Not bit for bit: ModelPruning does not restore its masks.")
         self._internals.restore_logged(self._saved["logged"])
-        core.state.load_loop(tree["loop"], modes=True)
+        core.state.load_loop(tree["loop"])
+        modules.restore_modes(core.state.model, tree["loop"]["modules"])
         core.loaders.load(tree["loop"]["loaders"])
         core.loaders.note_existing()
         core.loaders.check_iterators(tree["loop"]["open_iterators"])

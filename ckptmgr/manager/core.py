@@ -66,6 +66,7 @@ class Checkpointer:
         metadata: dict[str, Any],
         ranks: Ranks,
         state: TrainingState,
+        loaders: Loaders,
         complete: Callable[[Tree], Tree],
     ) -> None:
         """`complete` adds the owner's own state to the tree of each save."""
@@ -78,7 +79,7 @@ class Checkpointer:
         self.settings: dict[str, str] = {}
         self.on_close: list[Callable[[], None]] = []
         self.scores = Scores(options, ranks.training)
-        self.signals, self.loaders = StopSignals(), Loaders()
+        self.signals, self.loaders = StopSignals(), loaders
         self._constants = Tree(metadata=metadata, config=sanitize(options.config))
         self._staging = Staging(ranks.training, options.max_staging_bytes)
         self._guards: list[Guard] = []

@@ -26,6 +26,7 @@ from ckptmgr.storage import Location
 from ckptmgr.training import extra as extras
 from ckptmgr.training.cursor import is_stateful
 from ckptmgr.training.ema import EMA
+from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.optimizers import Tracked
 
 Batch = TypeVar("Batch")
@@ -54,7 +55,7 @@ class CheckpointManager:
         state = _training_state(model, optimizer, scheduler, scaler, ema)
         intent = Intent(directory or "")
         target = intent.target(intent.directory(parsed) or "", parsed)
-        self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, self._complete)
+        self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, Loaders(), self._complete)
         state.optimizers = [Tracked(item, core.before_update) for item in _with_bases(optimizer)]
         core.settings = settings.describe(state.optimizers, ema, config=parsed.config)
         self._objects = Objects(core, extra)

@@ -143,7 +143,7 @@ class Objects:
         self.own.update({key: _refilled(self.own.get(key), value) for key, value in tree["state"].items()})
         core.loss = tree.get("loss")
         if loop := tree.get("loop"):
-            core.state.load_loop(loop, modes=False)
+            core.state.load_loop(loop)
             core.loaders.load(loop["loaders"])
             for module, captured in self._extra_modules(loop):
                 modules.restore_metrics(module, captured)

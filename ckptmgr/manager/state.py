@@ -260,8 +260,8 @@ class TrainingState:
         if self.scaler is not None and tree.get("scaler"):
             self.scaler.load_state_dict(tree["scaler"])
 
-    def load_loop(self, loop: Mapping[str, Any], *, modes: bool) -> None:
-        """What the script may set up anew after the restore: gradients, frozen layers, metrics and eval modes."""
+    def load_loop(self, loop: Mapping[str, Any]) -> None:
+        """What the script may set up anew after the restore: gradients, frozen layers and metrics."""
         parameters = self._parameters(self.weights.live())
         strays = self._name_parameters(parameters)[1]
         with torch.no_grad():
@@ -281,8 +281,6 @@ class TrainingState:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
         modules.restore_metrics(self.model, loop["modules"])
-        if modes:
-            modules.restore_modes(self.model, loop["modules"])
 
     def load_frozen(self, loop: Mapping[str, Any]) -> None:
         """A layer that the script now starts otherwise than it did has been changed on purpose, and is left so."""
