@@ -2,7 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -33,6 +35,59 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], thre
     if errors:
         raise errors[0]
     return [results[position] for position in range(len(results))]
+
+
+def read_ahead(
+    read: Callable[[Item], Result],
+    use: Callable[[Item, Result], object],
+    items: Sequence[Item],
+    *,
+    readers: int,
+    users: int,
+    ahead: int,
+) -> None:
+    """Read on some threads and use on others, in any order, with at most `ahead` items between the two.
+
+    Threads that did both would fall into step, and leave the store idle while they all worked.
+    """
+    if min(ahead, len(items)) < 2:
+        for item in items:
+            use(item, read(item))
+        return
+    waiting = deque(items)
+    room: SimpleQueue[None] = SimpleQueue()
+    ready: SimpleQueue[Callable[[], object] | BaseException] = SimpleQueue()
+
+    def keep_reading() -> None:
+        while True:
+            room.get()
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                room.put(None)  # for the next reader to find the same
+                return
+            try:
+                ready.put(partial(use, item, read(item)))
+            except BaseException as error:
+                ready.put(error)
+
+    def use_next(_: object) -> None:
+        try:
+            if isinstance(job := ready.get(), BaseException):
+                raise job
+            job()
+        finally:
+            room.put(None)
+
+    for _ in range(ahead):
+        room.put(None)
+    try:
+        for _ in range(min(readers, ahead, len(items))):
+            spawn(keep_reading)
+        parallel_map(use_next, items, users)
+    finally:
+        waiting.clear()
+        room.put(None)
 
 
 def spawn(function: Callable[[], object]) -> threading.Thread:

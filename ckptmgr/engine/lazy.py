@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.tensors import CHANNELS_LAST, copy_all, local, local_box, on_huge_pages
+from ckptmgr.engine.tensors import CHANNELS_LAST, ORDINARY, copy_all, local, local_box, on_huge_pages, whole_box
+
+ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
-@dataclass(eq=False, slots=True)
-class LazyTensor:
-    """One object stands for one stored tensor, so tied names share it."""
+class LazyTensor(msgspec.Struct, eq=False, gc=False):
+    """One object stands for one stored tensor, so tied names share it. Its origin must not hold on to it."""
 
     origin: "Origin"
     key: Any
@@ -64,7 +66,10 @@ class Origin(Protocol):
 
 def fill(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
     """Read each stored tensor into a target of its shape. A DTensor takes only this rank's share."""
-    read_boxes((stored, local_box(target), local(target)) for stored, target in pairs)
+    read_boxes(
+        (stored, whole_box(stored.shape), target) if type(target) in ORDINARY else (stored, local_box(target), local(target))
+        for stored, target in pairs
+    )
 
 
 def read_boxes(requests: Iterable[tuple[Stored, Box, Tensor]]) -> None:
@@ -96,6 +101,8 @@ class Loader:
 
     def tree(self, value: Any, like: Any = None) -> Any:
         """`like` is live state of the same structure, whose tensors lend their devices, strides and sharding."""
+        if type(value) in ATOMS:
+            return value
         if isinstance(value, LazyTensor):
             if value not in self._made:
                 if isinstance(like, Tensor) and not torch.nn.parameter.is_lazy(like) and like.shape == value.shape:
@@ -110,6 +117,8 @@ class Loader:
             return self._made[value]
         if type(value) in (set, bytearray, np.ndarray):  # the lazy tree may be read again
             return value.copy()
+        if type(value) in (list, tuple) and ATOMS.issuperset(map(type, value)):
+            return value[:]
         return map_children(value, lambda key, child: self.tree(child, _child(like, key)))
 
     def read(self) -> None:

@@ -1,12 +1,14 @@
 """Reading a checkpoint: its state as lazy trees, and any box of any tensor, checked and in parallel."""
 
 import math
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgspec
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
@@ -16,13 +18,18 @@ from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all, is_dense, 
 from ckptmgr.engine.tree import decode
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Scratch
-from ckptmgr.run.index import is_sound, read_index, state_file
+from ckptmgr.run.index import Shard, TensorRecord, is_sound, read_index, state_file
 from ckptmgr.run.records import CHUNK, TENSORS, File, parse
-from ckptmgr.storage import LocalStore
-from ckptmgr.threads import parallel_map
+from ckptmgr.storage import Bytes, LocalStore
+from ckptmgr.threads import read_ahead
+
+_AHEAD_READS, _AHEAD_BYTES = 16, 200 << 20
+_REQUEST_BYTES = 3 * CHUNK
+_BYTES_PER_BUFFER = 48 << 20  # fresh pages cost more than a short read from a disk
+_BYTES_PER_THREAD = 64 << 20  # with less, passing the GIL around costs more than the thread gains
 
 
-class _Copy(NamedTuple):
+class _Copy(msgspec.Struct, gc=False):
     """Bytes `first` to `last` of a shard span what `target` needs."""
 
     first: int
@@ -32,7 +39,7 @@ class _Copy(NamedTuple):
     target: Tensor
 
 
-class _Move(NamedTuple):
+class _Move(msgspec.Struct, gc=False):
     """Bytes `first` to `last` of a shard go to `address` just as they lie."""
 
     first: int
@@ -43,20 +50,28 @@ class _Move(NamedTuple):
 _Need = _Copy | _Move
 
 
-class Reader:
+class _Key(msgspec.Struct, gc=False):
+    shards: list[Shard]
+    record: TensorRecord
+
+
+class _Span(NamedTuple):
+    """Whole chunks of one file, which one read fetches."""
+
+    file: File
+    start: int
+    stop: int
+    needs: list[_Need]
+
+
+class Contents:
+    """A checkpoint's trees. They share their lazy tensors."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        # With the sizes confirmed, the index cannot make anyone allocate more than the files hold.
-        if problems := checkpoint.damage(read=False):
-            raise DamagedError("; ".join(problems[:5]))
-        self.checkpoint = checkpoint
-        self.parts = read_index(checkpoint)
-        self._payload_starts = {
-            shard.name: checkpoint.file(shard.name).size - shard.payload for part in self.parts for shard in part.shards
-        }
-        self.scratch = Scratch()
-        self._converting = threading.Lock()  # such copies have threads of their own, or a device that may take none
+        self._checkpoint, reader = checkpoint, Reader(checkpoint)
+        self.parts = reader.parts
         self._tensors = [
-            LazyTensor(self, (part, record), TORCH_DTYPES[record.dtype], record.shape)
+            LazyTensor(reader, _Key(part.shards, record), TORCH_DTYPES[record.dtype], record.shape)
             for part in self.parts
             for record in part.tensors
         ]
@@ -67,91 +82,126 @@ class Reader:
         return sorted({0, *(rank for part in self.parts for rank in part.trees)})
 
     def tree(self, rank: int) -> dict[str, Any]:
-        name = state_file(rank)
-        where = f"{self.checkpoint.store}/{name}"
+        checkpoint, name = self._checkpoint, state_file(rank)
+        where = f"{checkpoint.store}/{name}"
         tensors = {
             record.name: tensor
             for tensor in self._tensors
-            if (record := tensor.key[1]).ranks is None or rank in record.ranks
+            if (record := tensor.key.record).ranks is None or rank in record.ranks
         }
-        tree = decode(parse(self.checkpoint.read(self.checkpoint.file(name)), dict[str, Any], where), tensors, where)
+        tree = decode(parse(checkpoint.read(checkpoint.file(name)), dict[str, Any], where), tensors, where)
         if not isinstance(tree, dict):
             raise DamagedError(f"{where} does not hold a dict")
         return tree
 
+
+class Reader:
+    """The origin of a checkpoint's lazy tensors."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # With the sizes confirmed, the index cannot make anyone allocate more than the files hold.
+        if problems := checkpoint.damage(read=False):
+            raise DamagedError("; ".join(problems[:5]))
+        self.checkpoint = checkpoint
+        self.parts = read_index(checkpoint)
+        self._payload_starts = {
+            shard.name: checkpoint.file(shard.name).size - shard.payload for part in self.parts for shard in part.shards
+        }
+        self.scratch, self._bytes_read = Scratch(), 0
+        self._converting = threading.Lock()  # such copies have threads of their own, or a device that may take none
+
     def read(self, requests: Sequence[Request]) -> None:
-        needs: dict[str, list[_Need]] = defaultdict(list)
-        for stored, wanted, target in requests:
-            self._locate(stored, wanted, target, needs)
         # A disk is read a chunk at a time, which stays in the cache and faults few pages in. A request costs more.
         store = self.checkpoint.store
+        is_local = isinstance(store, LocalStore)
         spans = [
-            (self.checkpoint.file(name), span)
-            for name, in_shard in needs.items()
-            for span in _spans(in_shard, by_chunk=isinstance(store, LocalStore))
+            span
+            for name, needs in self._locate(requests).items()
+            for span in _spans(self.checkpoint.file(name), needs, CHUNK if is_local else _REQUEST_BYTES)
         ]
-        parallel_map(lambda job: self._read_span(*job), spans, store.threads)
+        sizes = [span.stop - span.start for span in spans]
+        self._bytes_read += sum(sizes)
+        ahead = min(_AHEAD_READS, 1 + self._bytes_read // _BYTES_PER_BUFFER) if is_local else store.threads
+        read_ahead(
+            self._fetch,
+            self._land,
+            spans,
+            ahead=min(ahead, max(2, _AHEAD_BYTES // max(sizes, default=1))),
+            readers=min(ahead, _AHEAD_READS // 2) if is_local else ahead,
+            users=min(1 + self._bytes_read // _BYTES_PER_THREAD, os.cpu_count() or 1, 4),
+        )
 
-    def _locate(self, stored: LazyTensor, wanted: Box, target: Tensor, needs: dict[str, list[_Need]]) -> None:
-        part, record = stored.key
-        if not is_sound(record, part.shards):
-            raise DamagedError(f"{self.checkpoint.store}/{TENSORS} does not describe {record.name} soundly")
-        width = stored.dtype.itemsize
-        for entry in record.boxes:
-            shard = part.shards[entry.file]
-            first = self._payload_starts[shard.name] + entry.offset
-            if (entry.start, entry.size) == wanted:
-                region, extent = target, math.prod(entry.size)
-            elif common := (box := Box(entry.start, entry.size)).overlap(wanted):
-                strides = row_major(box.size)
-                first += width * sum(at.start * step for at, step in zip(common.within(box), strides, strict=True))
-                extent = 1 + sum((length - 1) * step for length, step in zip(common.size, strides, strict=True))
-                region = target.detach()[common.within(wanted)]
-            else:
-                continue
-            last = first + extent * width
-            if region.dtype == stored.dtype and is_dense(region) and region.nbytes == last - first:
-                needs[shard.name].append(_Move(first, last, region.data_ptr()))
-            else:
-                needs[shard.name].append(_Copy(first, last, stored, row_major(entry.size), region))
-
-    def _read_span(self, file: File, needs: list[_Need]) -> None:
-        start = needs[0].first // CHUNK * CHUNK
-        stop = min(file.size, -(-max(map(attrgetter("last"), needs)) // CHUNK) * CHUNK)
-        with self.scratch.borrow(stop - start) as buffer:
-            data = self.checkpoint.read(file, start, stop, buffer)
-            raw = as_tensor(data)
-            origin, copies = raw.data_ptr() - start, []
-            for need in needs:
-                if isinstance(need, _Move):
-                    move(need.address, origin + need.first, need.last - need.first)
+    def _locate(self, requests: Sequence[Request]) -> dict[str, list[_Need]]:
+        needs: dict[str, list[_Need]] = defaultdict(list)
+        for stored, wanted, target in requests:
+            shards, record = stored.key.shards, stored.key.record
+            if not is_sound(record, shards):
+                raise DamagedError(f"{self.checkpoint.store}/{TENSORS} does not describe {record.name} soundly")
+            width = stored.dtype.itemsize
+            for entry in record.boxes:
+                name = shards[entry.file].name
+                first = self._payload_starts[name] + entry.offset
+                if (entry.start, entry.size) == wanted:
+                    region, extent = target, math.prod(entry.size)
+                elif common := (box := Box(entry.start, entry.size)).overlap(wanted):
+                    strides = row_major(box.size)
+                    first += width * sum(at.start * step for at, step in zip(common.within(box), strides, strict=True))
+                    extent = 1 + sum((length - 1) * step for length, step in zip(common.size, strides, strict=True))
+                    region = target.detach()[common.within(wanted)]
                 else:
-                    copies.append(need)
-            dtypes = {copy.stored.dtype for copy in copies}
-            typed = {dtype: raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype) for dtype in dtypes}
-            sources = [
-                typed[stored.dtype].as_strided(target.shape, strides, (first - start) // stored.dtype.itemsize)
-                for first, _, stored, strides, target in copies
-            ]
-            with self._converting:
-                copy_all([copy.target for copy in copies], sources)
+                    continue
+                size = extent * width
+                if region.dtype is stored.dtype and is_dense(region) and region.nbytes == size:
+                    needs[name].append(_Move(first, first + size, region.data_ptr()))
+                else:
+                    needs[name].append(_Copy(first, first + size, stored, row_major(entry.size), region))
+        return needs
+
+    def _fetch(self, span: _Span) -> tuple[memoryview, Bytes]:
+        buffer = self.scratch.take(span.stop - span.start)
+        return buffer, self.checkpoint.read_unchecked(span.file, span.start, span.stop, buffer)
+
+    def _land(self, span: _Span, fetched: tuple[memoryview, Bytes]) -> None:
+        buffer, data = fetched
+        self.checkpoint.check(span.file, span.start, span.stop, data)
+        raw = as_tensor(data)
+        origin, copies = raw.data_ptr() - span.start, []
+        for need in span.needs:
+            if isinstance(need, _Move):
+                move(need.address, origin + need.first, need.last - need.first)
+            else:
+                copies.append(need)
+        dtypes = {copy.stored.dtype for copy in copies}
+        typed = {dtype: raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype) for dtype in dtypes}
+        sources = [
+            typed[dtype := copy.stored.dtype].as_strided(
+                copy.target.shape, copy.strides, (copy.first - span.start) // dtype.itemsize
+            )
+            for copy in copies
+        ]
+        with self._converting:
+            copy_all([copy.target for copy in copies], sources)
+        self.scratch.give_back(buffer)
 
 
-def _spans(needs: list[_Need], *, by_chunk: bool) -> list[list[_Need]]:
-    """Group needs into reads, so that no chunk is read twice or for nothing. With `by_chunk`, into the smallest."""
-    spans: list[list[_Need]] = []
-    reached = -1
-    for need in sorted(_cut_at_chunks(needs) if by_chunk else needs, key=attrgetter("first")):
-        if need.first // CHUNK + by_chunk > reached:
-            spans.append([])
-        spans[-1].append(need)
-        reached = max(reached, -(-need.last // CHUNK))
-    return spans
+def _spans(file: File, needs: list[_Need], unit: int) -> Iterator[_Span]:
+    """Group needs into reads, of at most `unit` bytes where they can be cut. No chunk is read twice or for nothing."""
+    group: list[_Need] = []
+    start = reached = 0
+    for need in sorted(_cut(needs, unit), key=attrgetter("first")):
+        if need.first >= reached and (not group or need.first >= reached + CHUNK or not reached % unit):
+            if group:
+                yield _Span(file, start, min(reached, file.size), group)
+            group, start = [], need.first // CHUNK * CHUNK
+        group.append(need)
+        if need.last > reached:
+            reached = -(-need.last // CHUNK) * CHUNK
+    yield _Span(file, start, min(reached, file.size), group)
 
 
-def _cut_at_chunks(needs: list[_Need]) -> Iterator[_Need]:
+def _cut(needs: list[_Need], unit: int) -> Iterator[_Need]:
     for need in needs:
-        while isinstance(need, _Move) and (edge := (need.first // CHUNK + 1) * CHUNK) < need.last:
+        while (edge := (need.first // unit + 1) * unit) < need.last and isinstance(need, _Move):
             yield _Move(need.first, edge, need.address)
             need = _Move(edge, need.last, need.address + edge - need.first)
         yield need

@@ -4,7 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -69,12 +69,17 @@ class Layout:
 class Staging:
     def __init__(self, channel: Channel, budget: int | None = None) -> None:
         self.channel = channel
-        self.budget = budget or default_budget()
+        self._budget = budget
         self.shard_bytes = min(SHARD_BYTES, budget // 4) if budget else SHARD_BYTES
         self.layouts: dict[str, Layout] = {}
         self._signatures: dict[str, tuple[object, object]] = {}
         self._ring: list[memoryview] = []
         self._stream: SideStream | None = None
+
+    @cached_property
+    def budget(self) -> int:
+        """First asked for after a step, when training has taken the memory that it needs."""
+        return self._budget or default_budget()
 
     @property
     def streaming(self) -> bool:

@@ -24,7 +24,7 @@ ORDINARY = (Tensor, torch.nn.Parameter)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _LARGE = 128 << 10
 _HUGE_PAGE = 2 << 20
-_whole = functools.lru_cache(maxsize=4096)(Box.whole)
+whole_box = functools.lru_cache(maxsize=4096)(Box.whole)
 _move_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
@@ -42,7 +42,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_box(tensor: Tensor) -> Box:
-    return _box_of(tensor._spec) if is_distributed(tensor) else _whole(tensor.shape)  # type: ignore[attr-defined]
+    return _box_of(tensor._spec) if is_distributed(tensor) else whole_box(tensor.shape)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=4096)

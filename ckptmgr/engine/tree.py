@@ -15,7 +15,7 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import Tensor
 
-from ckptmgr.engine.lazy import LazyArray, LazyTensor
+from ckptmgr.engine.lazy import ATOMS, LazyArray, LazyTensor
 from ckptmgr.engine.tensors import CHANNELS_LAST, DTYPE_NAMES, ORDINARY, TORCH_DTYPES, is_distributed
 from ckptmgr.errors import DamagedError, UnstorableError
 
@@ -258,16 +258,16 @@ def _refusal(value: object, path: str) -> UnstorableError:
 def decode(value: Any, tensors: Mapping[str, LazyTensor], where: str) -> Any:
     def visit(value: Any, depth: int) -> Any:
         kind = type(value)
+        if kind is dict and type(name := value.get("$tensor")) is str:
+            return tensors[name]
         if kind is not dict and kind is not list:
             return value
         if depth > 5 * MAX_DEPTH:  # a tag adds levels of its own
             raise ValueError("it is nested too deeply")
         if kind is list:
-            return [visit(item, depth + 1) for item in value]
+            return value if ATOMS.issuperset(map(type, value)) else [visit(item, depth + 1) for item in value]
         tag = next(iter(value), "")
         if tag == "$tensor":
-            if type(value[tag]) is str:
-                return tensors[value[tag]]
             name, device, channels_last = value[tag]
             tensors[name].device, tensors[name].channels_last = str(device), bool(channels_last)
             return tensors[name]

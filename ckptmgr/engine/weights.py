@@ -6,18 +6,21 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from itertools import filterfalse
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import LazyTensor, Loader
+from ckptmgr.engine.lazy import LazyTensor, Loader, Stored
 from ckptmgr.engine.tensors import ORDINARY
 from ckptmgr.errors import MismatchError, OptionError, listed
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _FLATTENING = ("FullyShardedDataParallel", "DeepSpeedEngine")
 _SHAPED = (LazyTensor, *ORDINARY)
+_LOADING_HOOKS = itemgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 before_loading: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
@@ -31,6 +34,8 @@ def announce_loading(model: nn.Module, *_: Any) -> None:
 
 def plain_name(model: nn.Module, name: str) -> str:
     """Without the levels that wrappers add. A submodule that the user called `module` keeps its name."""
+    if "module" not in name and "_orig_mod" not in name:
+        return name
     kept = []
     owner: nn.Module | None = model
     for level in name.split("."):
@@ -53,9 +58,9 @@ def misfits(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, lis
     reshaped = [
         f"{name} {list(stored[name].shape)} -> {list(tensor.shape)}"
         for name, tensor in live.items()
-        if _has_shape(tensor) and _has_shape(stored.get(name)) and stored[name].shape != tensor.shape
+        if _has_shape(tensor) and _has_shape(other := stored.get(name)) and other.shape != tensor.shape
     ]
-    missing, unexpected = [name for name in live if name not in stored], [name for name in stored if name not in live]
+    missing, unexpected = list(filterfalse(stored.__contains__, live)), list(filterfalse(live.__contains__, stored))
     return {"missing": missing, "unexpected": unexpected, "reshaped": reshaped}
 
 
@@ -65,8 +70,26 @@ def refuse_misfits(found: Mapping[str, list[str]], where: str, what: str = "mode
         raise MismatchError(f"{where} does not fit the {what}, and nothing was changed. {details}.")
 
 
-def _has_shape(value: object) -> bool:
+def _has_shape(value: object) -> TypeGuard[Stored]:
     return type(value) in _SHAPED or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
+
+
+class Survey(NamedTuple):
+    """What one walk over a model finds."""
+
+    weights: dict[str, Any]
+    parameters: dict[str, Tensor]
+    """Those of the weights that are."""
+    modules: list[tuple[str, nn.Module]]
+    """As `named_modules` gives them, but a shared one may come under each of its names."""
+
+    @classmethod
+    def of(cls, weights: dict[str, Any], modules: list[tuple[str, nn.Module]]) -> "Survey":
+        # isinstance alone would run Python for every buffer.
+        parameters: dict[str, Tensor] = {
+            name: value for name, value in weights.items() if type(value) is not Tensor and isinstance(value, nn.Parameter)
+        }
+        return cls(weights, parameters, modules)
 
 
 class Weights:
@@ -75,7 +98,8 @@ class Weights:
         self.model = model
         self._keys: list[str] = []
         self._plain: list[str] = []
-        self._remembered: dict[str, Any] | None = None
+        self._remembering = False
+        self._remembered: Survey | None = None
         self._keeps_parameters = _accepts_keep_vars(model)
 
     def raw(self) -> dict[str, Any]:
@@ -92,21 +116,34 @@ class Weights:
     @contextmanager
     def unchanging(self) -> Iterator[None]:
         """For a block in which the model keeps its tensors, so that one walk over it serves all who ask."""
-        self._remembered = self.live()
+        was_remembering, self._remembering = self._remembering, True
         try:
             yield
         finally:
-            self._remembered = None
+            self._remembering = was_remembering
+            if not was_remembering:
+                self.look_again()
+
+    def look_again(self) -> None:
+        """Within `unchanging`, call this once the user's own code has run."""
+        self._remembered = None
 
     def live(self) -> dict[str, Any]:
-        if self._remembered is not None:
-            return self._remembered.copy()
-        if not _is_stock(self.model):
-            return self.rename(self.raw())
+        return self.survey().weights.copy()
+
+    def survey(self) -> Survey:
+        """Its parts are only to be read."""
+        survey = self._remembered or self._walk()
+        self._remembered = survey if self._remembering else None
+        return survey
+
+    def _walk(self) -> Survey:
+        if not _is_stock(type(self.model), vars(self.model)):
+            return Survey.of(self.rename(self.raw()), list(self.model.named_modules()))
         state: Any = OrderedDict()
-        state._metadata = {}
-        _collect(self.model, "", state)
-        return self.rename(state)
+        state._metadata, modules = {}, [("", self.model)]
+        _collect(vars(self.model), "", state, modules)
+        return Survey.of(self.rename(state), modules)
 
     def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         if (keys := list(raw)) != self._keys:
@@ -159,10 +196,9 @@ class Weights:
         """Run the module's own loading code, if it has any. Otherwise the values are already in place."""
         meta = any(isinstance(value, Tensor) and value.is_meta for value in self.live().values())
         overridden = type(unwrapped(self.model)).load_state_dict is not nn.Module.load_state_dict
-        if meta:
-            self.model.load_state_dict(self.wrapped(state), assign=True)
-        elif overridden or self._custom_loaders():
-            self.model.load_state_dict(self.wrapped(state))
+        if meta or overridden or self._custom_loaders():
+            self.model.load_state_dict(self.wrapped(state), **({"assign": True} if meta else {}))
+            self.look_again()
 
     def load(self, stored: Mapping[str, Any], where: str) -> None:
         self.check(stored, where)
@@ -174,19 +210,20 @@ class Weights:
     def _custom_loaders(self) -> list[str]:
         return [
             name
-            for name, module in self.model.named_modules()
-            if module._load_state_dict_pre_hooks
-            or module._load_state_dict_post_hooks
-            or module._state_dict_hooks
-            or type(module).set_extra_state is not nn.Module.set_extra_state
-            or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+            for name, module in self.survey().modules
+            if any(_LOADING_HOOKS(vars(module))) or not _loads_as_stock(type(module))  # type: ignore[arg-type]
         ]
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Whether its share of a state dict is just its parameters and persistent buffers."""
-    own = vars(module)
-    return _has_stock_methods(type(module)) and not (  # type: ignore[arg-type]
+@functools.lru_cache(maxsize=1024)
+def _loads_as_stock(kind: type[nn.Module]) -> bool:
+    from_torch = kind._load_from_state_dict.__module__.startswith("torch.nn.modules")
+    return from_torch and kind.set_extra_state is nn.Module.set_extra_state
+
+
+def _is_stock(kind: type[nn.Module], own: dict[str, Any]) -> bool:
+    """Whether the state dict of a module with these attributes is just its parameters and persistent buffers."""
+    return _has_stock_methods(kind) and not (  # type: ignore[arg-type]
         own["_state_dict_hooks"] or own["_state_dict_pre_hooks"] or "state_dict" in own or "_save_to_state_dict" in own
     )
 
@@ -199,19 +236,27 @@ def _has_stock_methods(kind: type[nn.Module]) -> bool:
     )
 
 
-def _collect(module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
-    """What `state_dict(keep_vars=True)` gives, in half of its time."""
-    for name, parameter in module._parameters.items():
-        if parameter is not None:
-            state[prefix + name] = parameter
-    for name, buffer in module._buffers.items():
-        if buffer is not None and name not in module._non_persistent_buffers_set:
-            state[prefix + name] = buffer
-    for name, child in module._modules.items():
-        if child is not None and _is_stock(child):
-            _collect(child, f"{prefix}{name}.", state)
-        elif child is not None:
+def _collect(own: dict[str, Any], prefix: str, state: dict[str, Any], modules: list[tuple[str, nn.Module]]) -> None:
+    """What `state_dict(keep_vars=True)` and `named_modules` give, in a third of their time."""
+    if own["_parameters"]:
+        for name, parameter in own["_parameters"].items():
+            if parameter is not None:
+                state[prefix + name] = parameter
+    if own["_buffers"]:
+        for name, buffer in own["_buffers"].items():
+            if buffer is not None and name not in own["_non_persistent_buffers_set"]:
+                state[prefix + name] = buffer
+    if not own["_modules"]:
+        return
+    for name, child in own["_modules"].items():
+        if child is None:
+            continue
+        if _is_stock(type(child), attributes := child.__dict__):
+            modules.append((path := prefix + name, child))
+            _collect(attributes, path + ".", state, modules)
+        else:
             child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=True)
+            modules += child.named_modules(prefix=prefix + name)
 
 
 def _refuse_flattened(model: nn.Module) -> None:

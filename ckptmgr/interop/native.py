@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import msgspec
 
-from ckptmgr.engine.reading import Reader
+from ckptmgr.engine.reading import Contents
 from ckptmgr.errors import DamagedError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
@@ -13,18 +13,19 @@ from ckptmgr.run import Checkpoint, Listing
 
 def open_checkpoint(checkpoint: Checkpoint, rank: int | None = None) -> Source:
     """The state of one of the ranks that saved it or, by default, of all of them together."""
-    reader = Reader(checkpoint)
-    tree = _checked(reader.tree(rank or 0), checkpoint)
-    unread = [other for other in reader.distinct_ranks if other != (rank or 0)]
+    contents = Contents(checkpoint)
+    tree = _checked(contents.tree(rank or 0), checkpoint)
+    unread = [other for other in contents.distinct_ranks if other != (rank or 0)]
 
     def widen() -> None:
         while unread:
-            _merge(tree, _checked(reader.tree(unread.pop(0)), checkpoint))
+            _merge(tree, _checked(contents.tree(unread.pop(0)), checkpoint))
         tree.get("loop", {}).pop("optimizer_shares", None)
 
     if rank is None:
         widen()
-    if rank is None and any(record.ranks for part in reader.parts if part.name == "model" for record in part.tensors):
+    weights = (record for part in contents.parts if part.name == "model" for record in part.tensors)
+    if rank is None and any(record.ranks for record in weights):
         log.warning("The ranks that saved %s held different weights under one name. Using rank 0's.", checkpoint.store)
 
     def open_best() -> Source | None:

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelPruning, Timer, Weig
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from ckptmgr.engine.lazy import Loader
+from ckptmgr.engine.memory import collector_paused
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.interop.lightning_layout import from_lightning
 from ckptmgr.interop.source import Source, Tree
@@ -65,7 +66,8 @@ class Fit:
         """Read and check everything. The optimizers and the loops take their share in `start`."""
         trainer = self._trainer
         stoppers = {item: item.patience for item in trainer.callbacks if isinstance(item, EarlyStopping)}
-        self._resumed = self.core.restore(self._check, self._read)
+        with collector_paused(), self.core.state.weights.unchanging():
+            self._resumed = self.core.restore(self._check, self._read)
         self._internals.set_path(parent.path if (parent := self.core.claim.parent) else None)
         if not self._resumed:
             return
@@ -90,9 +92,8 @@ class Fit:
 
     def _read(self, source: Source) -> tuple[Source, dict[str, Any], Tree]:
         loader, state = Loader(to_devices=True), self.core.state
-        with state.weights.unchanging():
-            stored = self._check(source)
-            rest = state.request_training(stored, loader, source.location)
+        stored = self._check(source)
+        rest = state.request_training(stored, loader, source.location)
         return source, *read_module(self._trainer, self._internals, state, source, stored, loader, rest)
 
     def start(self, optimizers: list[Tracked]) -> None:
@@ -105,7 +106,8 @@ class Fit:
             "datamodule": getattr(trainer.datamodule, "hparams", None),
         }
         core.settings = settings.describe(optimizers, state.ema, config=core.options.config, **hyperparameters)
-        exact = self._restore_training(*self._resumed) if self._resumed else None
+        with state.weights.unchanging():
+            exact = self._restore_training(*self._resumed) if self._resumed else None
         if state.ema and not self._resumed:
             state.ema.reset()  # only now do all ranks hold the same weights
         self._resumed = None

@@ -62,7 +62,7 @@ def read_module(
     tree = rest | Tree(lightning=loader.tree(source.tree.get("lightning", {})))
     in_place = not adapts_checkpoints(module)
     if in_place:
-        tree |= state.request_weights(stored, loader, where)
+        tree |= state.request_weights(stored, loader)
     else:
         tree["model"] = loader.tree(stored["model"], state.weights.live())
     if "ema" in stored and (has_averaging(trainer) or (state.ema and not in_place)):
@@ -75,6 +75,7 @@ def read_module(
         state.finish_weights(stored, tree)
     else:
         internals.show_to_module(checkpoint)
+        state.weights.look_again()
         _load_adapted(state, tree, state.weights.rename(checkpoint["state_dict"]), where, strict=module.strict_loading)
     if "ema" in tree and has_averaging(trainer):
         averaged = to_lightning(replace(source, tree=tree), averaging=True)

@@ -110,7 +110,6 @@ class Checkpointer:
 
         self.before_update, self._wait_for_copy = before_update, wait_for_copy
 
-    @collector_paused()
     def restore(self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
         """See `Claim.restore`."""
 

@@ -220,7 +220,8 @@ class Epochs:
 
     def _arrive(self, restored: Restored) -> None:
         self._restored = None
-        self._objects.restore_again(restored)
+        with self._core.state.weights.unchanging():
+            self._objects.restore_again(restored)
         self._core.loaders.check_iterators(restored.loop.get("open_iterators", []))
 
     def _arrive_between_epochs(self, restored: Restored) -> None:

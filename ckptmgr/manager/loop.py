@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptmgr.config import read_config
+from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.weights import unwrapped
 from ckptmgr.errors import OptionError
 from ckptmgr.interop.source import Tree
@@ -104,8 +105,10 @@ class CheckpointManager:
         """Put everything back as the run left it. Returns the checkpoint, or None on a fresh run."""
         self._epochs.up_to_date()
         if not self._begun:
-            self._epochs.resume(self._objects.restore())
-        return self._running().claim.parent
+            with collector_paused(), self._core.state.weights.unchanging():
+                self._epochs.resume(self._objects.restore())
+                self._running()
+        return self._core.claim.parent
 
     def _running(self) -> Checkpointer:
         core = self._epochs.up_to_date()

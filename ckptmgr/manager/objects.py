@@ -53,9 +53,9 @@ class Objects:
         scheduled = any("initial_lr" in group for tracked in state.optimizers for group in tracked.initial_groups)
         if scheduled and not state.schedulers and not any(hasattr(value, "optimizer") for value in extra):
             log.warning("The optimizer has a scheduler that the manager was not given. Pass it as scheduler=.")
+        strays = {id(parameter) for parameter in state.strays.values() if parameter.ndim > 1} - set(map(id, extra))
         owners = [state.model, *(value for value in extra if isinstance(value, nn.Module))]
-        saved = {id(value) for value in (*extra, *(p for owner in owners for p in owner.parameters()))}
-        if any(id(p) not in saved and p.ndim > 1 for tracked in state.optimizers for p in tracked.parameters):
+        if strays and strays.difference(id(parameter) for owner in owners for parameter in owner.parameters()):
             log.warning(
                 "An optimizer trains a module outside the model. Put it in extra, or its buffers are not saved."
             )
@@ -67,7 +67,7 @@ class Objects:
         tree["loop"]["iterated"] = [key for key in self._extra if key not in extra]
         tree["loop"]["made"] = self._made
         tree["loop"]["extra_modules"] = {
-            key: modules.capture(value) | {"ddp": ddp.capture(value), "frozen": modules.frozen(value)}
+            key: modules.capture(value, value.named_modules()) | {"ddp": ddp.capture(value), "frozen": modules.frozen(value)}
             for key, value in extra.items()
             if isinstance(value, nn.Module)
         }
@@ -120,10 +120,9 @@ class Objects:
 
     def _read(self, source: Source) -> tuple[Source, Tree, set[str]]:
         state, where, loader = self._core.state, source.location, Loader(to_devices=True)
-        with state.weights.unchanging():
-            stored, changed = self._check(source)
-            weights = state.request_weights(stored, loader, where)
-            tree = state.request_training(stored, loader, where) | self._request_own(stored, loader)
+        stored, changed = self._check(source)
+        weights = state.request_weights(stored, loader)
+        tree = state.request_training(stored, loader, where) | self._request_own(stored, loader)
         loader.read()
         state.finish_weights(stored, weights)
         if odd := self._extra.keys() ^ {*stored.get("extra", {}), *stored.get("loop", {}).get("iterated", ())}:
@@ -140,6 +139,7 @@ class Objects:
         core = self._core
         for key, value in tree["extra"].items():
             extras.restore(self._extra[key], value)
+            core.state.weights.look_again()
         self.own.update({key: _refilled(self.own.get(key), value) for key, value in tree["state"].items()})
         core.loss = tree.get("loss")
         if loop := tree.get("loop"):

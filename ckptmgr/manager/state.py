@@ -38,24 +38,24 @@ class TrainingState:
         self.scored_buffers: dict[str, Tensor] = {}
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
         self._frozen_at_first = [
-            name for name, p in self._parameters(self.weights.live()).items() if not p.requires_grad
+            name for name, p in self._parameters.items() if not p.requires_grad
         ]
         self._trainable: dict[str, bool] = {}
         self._grouping = Grouping()
-        self._gradients_of: list[dict[int, Tensor]] = []
+        self._matches: list[dict[int, Tensor]] = []
+        """For each optimizer, the live parameter at each stored position."""
 
     @property
     def released(self) -> nn.Module:
         return unwrapped(self.model).get_submodule(self.network.rstrip("."))
 
-    @staticmethod
-    def _parameters(live: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: value for name, value in live.items() if isinstance(value, nn.Parameter)}
+    @property
+    def _parameters(self) -> Mapping[str, Tensor]:
+        return self.weights.survey().parameters
 
     def tree(self, *, as_scored: bool = False) -> Tree:
         """Its tensors are the live ones."""
-        live = self.weights.live()
-        parameters = self._parameters(live)
+        live, parameters, named_modules = self.weights.survey()
         self._trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
         names, strays = self._name_parameters(parameters)
         loop = {
@@ -65,7 +65,7 @@ class TrainingState:
             "zeroed_gradients": [tracked.lasting_gradients() for tracked in self.optimizers],
             "frozen": [name for name, trainable in self._trainable.items() if not trainable],
             "frozen_at_first": self._frozen_at_first,
-            "modules": modules.capture(self.model),
+            "modules": modules.capture(self.model, named_modules),
             "ddp": ddp.capture(self.data_parallel),
             "optimizer_shares": [tracked.share for tracked in self.optimizers],
         }
@@ -96,6 +96,10 @@ class TrainingState:
                 name_of[id(parameter)] = f"#{len(strays)}"
                 strays[name_of[id(parameter)]] = parameter
         return [list(map(name_of.__getitem__, map(id, its_own))) for its_own in trained], strays
+
+    @property
+    def strays(self) -> dict[str, Tensor]:
+        return self._name_parameters(self._parameters)[1]
 
     def encode(self, tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Group]]:
         synchronized = self._is_synchronized() and not tree["loop"]["parameters"]
@@ -164,7 +168,7 @@ class TrainingState:
         """Take the source's weights alone."""
         tree, loader = self.aligned(source, weights_only=True), Loader()
         self.weights.check(tree["model"], source.location)
-        weights = self.request_weights(tree, loader, source.location)
+        weights = self.request_weights(tree, loader)
         loader.read()
         self.finish_weights(tree, weights)
 
@@ -178,7 +182,7 @@ class TrainingState:
         stored = tree.get("optimizer", [])
         if stored and self.optimizers and len(stored) != len(self.optimizers):
             raise MismatchError(f"{where} holds {len(stored)} optimizers, and the script has {len(self.optimizers)}.")
-        parameters = self._parameters(self.weights.live())
+        parameters = self._parameters
         known = parameters | self._name_parameters(parameters)[1]
         names: Sequence[Any] = tree.get("parameter_names") or [None] * len(stored)
         return [
@@ -186,11 +190,11 @@ class TrainingState:
             for tracked, state, its_names in zip(self.optimizers, stored, names, strict=False)
         ]
 
-    def request_weights(self, tree: Tree, loader: Loader, where: str) -> Tree:
-        """Point `loader` at the model and the EMA themselves."""
+    def request_weights(self, tree: Tree, loader: Loader) -> Tree:
+        """Point `loader` at the model and the EMA themselves, which `check` has found to fit."""
         result = Tree(model=self.weights.request(tree["model"], loader))
         if self.ema and "ema" in tree:
-            self.ema.request(tree["ema"], loader, where)
+            self.ema.request(tree["ema"], loader)
         return result
 
     def finish_weights(self, tree: Tree, loaded: Tree) -> None:
@@ -202,7 +206,7 @@ class TrainingState:
 
     def request_training(self, tree: Tree, loader: Loader, where: str) -> Tree:
         """Everything of the optimizers, which need not exist yet."""
-        parameters = self._parameters(self.weights.live())
+        parameters = self._parameters
         likes: list[Any] = [
             tracked.likes(matched)
             for tracked, matched in zip(self.optimizers, self.match(tree, where, whole=False), strict=False)
@@ -222,7 +226,7 @@ class TrainingState:
     def request_small(self, tree: Tree, loader: Loader) -> Tree:
         keys = ("parameter_names", "scheduler", "scaler", "rng_state", "loop", "loss", "settings")
         small: Any = {key: value for key, value in tree.items() if key in keys}
-        parameters = self._parameters(self.weights.live())
+        parameters = self._parameters
         gradients = [
             {i: parameters.get(name) for i, name in enumerate(names)} for names in tree.get("parameter_names", [])
         ]
@@ -234,11 +238,10 @@ class TrainingState:
         if settings.replaces_optimizer(changed):
             log.warning("The optimizer is of another kind than that of %s, so it starts without state.", where)
             return
-        with self.weights.unchanging():
-            matches = self.match(tree, where, whole=False)
-            for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), matches, strict=False):
-                tracked.load(stored, matched)
-            self.load_small(tree, where, changed, group_counts)
+        self._matches = self.match(tree, where, whole=False)
+        for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), self._matches, strict=False):
+            tracked.load(stored, matched)
+        self._load_settings(tree, changed, group_counts)
         for kind, objects, stored_states in (
             ("optimizer", self.optimizers, tree.get("optimizer")),
             ("scheduler", self.schedulers, tree.get("scheduler")),
@@ -246,13 +249,16 @@ class TrainingState:
             if len(objects) > len(stored_states or ()):
                 log.warning("%s holds no state for the %s, which starts as the script made it.", where, kind)
 
-    def load_small(self, tree: Tree, where: str, changed: set[str], group_counts: Sequence[int] = ()) -> None:
+    def load_small(self, tree: Tree, where: str, changed: set[str]) -> None:
         """All but the tensors of the model, the EMA and the moments."""
+        self._matches = self.match(tree, where, whole=False)
+        self._load_settings(tree, changed)
+
+    def _load_settings(self, tree: Tree, changed: set[str], group_counts: Sequence[int] = ()) -> None:
         settings.keep_new_values(tree, self.optimizers, self.schedulers, changed)
-        self._gradients_of = self.match(tree, where, whole=False)
         counts: Sequence[Any] = group_counts or [None] * len(self.optimizers)
         for tracked, stored, matched, count in zip(
-            self.optimizers, tree.get("optimizer", []), self._gradients_of, counts, strict=False
+            self.optimizers, tree.get("optimizer", []), self._matches, counts, strict=False
         ):
             tracked.load_groups(stored, matched, count)
         for scheduler, state in zip(self.schedulers, tree.get("scheduler", []), strict=False):
@@ -262,8 +268,7 @@ class TrainingState:
 
     def load_loop(self, loop: Mapping[str, Any]) -> None:
         """What the script may set up anew after the restore: gradients, frozen layers and metrics."""
-        parameters = self._parameters(self.weights.live())
-        strays = self._name_parameters(parameters)[1]
+        strays = self.strays if loop["parameters"] else {}
         with torch.no_grad():
             for name, value in loop["parameters"].items():
                 if name in strays and strays[name].shape == value.shape:
@@ -272,11 +277,11 @@ class TrainingState:
         for tracked, steps in zip(self.optimizers, loop["steps"], strict=False):
             tracked.steps = steps
         ddp.restore(self.data_parallel, loop.get("ddp", ()))
-        for matched, gradients in zip(self._gradients_of, loop["gradients"], strict=False):
+        for matched, gradients in zip(self._matches, loop["gradients"], strict=False):
             for position, gradient in gradients.items():
                 if position in matched:
                     matched[position].grad = gradient.to(matched[position].device, matched[position].dtype)
-        for matched, positions in zip(self._gradients_of, loop["zeroed_gradients"], strict=False):
+        for matched, positions in zip(self._matches, loop["zeroed_gradients"], strict=False):
             for parameter in (matched[position] for position in positions if position in matched):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -285,7 +290,7 @@ class TrainingState:
     def load_frozen(self, loop: Mapping[str, Any]) -> None:
         """A layer that the script now starts otherwise than it did has been changed on purpose, and is left so."""
         frozen, edited = set(loop["frozen"]), set(loop["frozen_at_first"]).symmetric_difference(self._frozen_at_first)
-        for name, parameter in self._parameters(self.weights.live()).items():
+        for name, parameter in self._parameters.items():
             if name not in edited and parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
 
@@ -304,11 +309,15 @@ class TrainingState:
 
     def weight_norms(self) -> dict[str, list[bytes]]:
         """By kind of device, as each rounds in its own way."""
-        shares: dict[str, list[Tensor]] = defaultdict(list)
-        for parameter in self._parameters(self.weights.live()).values():
+        shares: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+        for parameter in self._parameters.values():
             if parameter.is_floating_point() and parameter.dtype.itemsize > 1 and not nn.parameter.is_lazy(parameter):
-                shares[parameter.device.type].append(local(parameter).detach())
-        return {kind: [bytes(raw_bytes(norm)) for norm in torch._foreach_norm(its)] for kind, its in shares.items()}
+                shares[parameter.device, parameter.dtype].append(local(parameter))
+        norms: dict[str, list[bytes]] = defaultdict(list)
+        with torch.no_grad():
+            for (device, _), alike in shares.items():
+                norms[device.type].append(bytes(raw_bytes(torch.stack(torch._foreach_norm(alike)))))
+        return norms
 
     def close(self) -> None:
         for tracked in self.optimizers:

@@ -35,18 +35,23 @@ class Scratch:
     def __init__(self) -> None:
         self._free: SimpleQueue[memoryview] = SimpleQueue()
 
-    @contextmanager
-    def borrow(self, size: int) -> Iterator[memoryview]:
+    def take(self, size: int) -> memoryview:
         try:
             buffer = self._free.get_nowait()
         except Empty:
             buffer = memoryview(b"")
-        if len(buffer) < size:
-            buffer = aligned_buffer(max(size, 9 * CHUNK))
+        return buffer if len(buffer) >= size else aligned_buffer(max(size, 9 * CHUNK))
+
+    def give_back(self, buffer: memoryview) -> None:
+        self._free.put(buffer)
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[memoryview]:
+        buffer = self.take(size)
         try:
             yield buffer
         finally:
-            self._free.put(buffer)
+            self.give_back(buffer)
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,14 +113,21 @@ class Checkpoint:
     def read(self, file: File, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         """Read and check whole chunks: `start` is a multiple of the chunk size, and so is `stop` or else the size."""
         stop = file.size if stop is None else stop
+        data = self.read_unchecked(file, start, stop, scratch)
+        self.check(file, start, stop, data)
+        return data
+
+    def read_unchecked(self, file: File, start: int, stop: int, scratch: memoryview | None) -> Bytes:
+        """For a reader that leaves `check` to another thread."""
         with reporting(f"read {self.store}/{file.name}"):
             try:
-                data = self.store.read(file.name, start, stop, scratch)
+                return self.store.read(file.name, start, stop, scratch)
             except (FileNotFoundError, IsADirectoryError):
                 raise self._missing(file) from None
+
+    def check(self, file: File, start: int, stop: int, data: Bytes) -> None:
         if len(data) != stop - start or hash_chunks(data) != file.hashes[start // CHUNK : -(-stop // CHUNK)]:
             raise DamagedError(f"{self.store}/{file.name} does not match its checksum")
-        return data
 
     def damage(self, *, read: bool = True, progress: Progress | None = None) -> list[str]:
         """One message for each file that is missing, of another size or, with `read`, of other contents."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from operator import attrgetter
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -58,10 +59,6 @@ class TensorRecord(msgspec.Struct, array_like=True, gc=False):
     """Whose tensor this is, where ranks hold different ones under one name."""
     boxes: list[StoredBox]
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].size
-
 
 class Shard(msgspec.Struct, frozen=True, array_like=True):
     name: FileName
@@ -91,11 +88,13 @@ def read_index(checkpoint: Checkpoint) -> list[Part]:
     ):
         raise DamagedError(f"{where} does not agree with the sizes of the shards")
     for part in parts:
-        if any(record.dtype not in DTYPES for record in part.tensors):
+        kinds = Counter(map(attrgetter("dtype", "shape"), part.tensors))
+        if any(dtype not in DTYPES for dtype, _ in kinds):
             raise DamagedError(f"{where} names an unknown dtype")
-        if sum(record.nbytes for record in part.tensors) != sum(shard.payload for shard in part.shards):
+        described = sum(count * math.prod(shape) * DTYPES[dtype].size for (dtype, shape), count in kinds.items())
+        if described != sum(shard.payload for shard in part.shards):
             raise DamagedError(f"{where} does not describe the bytes that the shards hold")
-        if any(0 in record.shape and math.prod(filter(None, record.shape)) > _MAX_EXTENT for record in part.tensors):
+        if any(0 in shape and math.prod(filter(None, shape)) > _MAX_EXTENT for _, shape in kinds):
             raise DamagedError(f"{where} gives an empty tensor a shape that no tensor can have")
     return parts
 
@@ -104,12 +103,13 @@ def is_sound(record: TensorRecord, shards: list[Shard]) -> bool:
     """Whether the boxes lie within their shards and cover the tensor exactly once."""
     shape, width = record.shape, DTYPES[record.dtype].size
     for box in record.boxes:
-        if box.file >= len(shards) or box.offset % width or not len(box.start) == len(box.size) == len(shape):
+        offset, size = box.offset, box.size
+        if box.file >= len(shards) or offset % width or offset + math.prod(size) * width > shards[box.file].payload:
             return False
-        if box.offset + math.prod(box.size) * width > shards[box.file].payload:
+        if not len(box.start) == len(size) == len(shape):
             return False
     if len(record.boxes) == 1:
-        return record.boxes[0].size == shape and not any(record.boxes[0].start)
+        return size == shape and not any(box.start)
     split = [d for d in range(len(shape)) if any(box.start[d] or box.size[d] != shape[d] for box in record.boxes)]
     if len(split) > _MAX_SPLIT_DIMENSIONS or not record.boxes:
         return not record.boxes and 0 in shape

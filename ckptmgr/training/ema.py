@@ -181,16 +181,16 @@ class EMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes `state_dict()`, or what `ckptmgr.load` returns."""
         loader = Loader()
-        self.request(state["ema"], loader, "The state")
+        self.check(state["ema"], "The state")
+        self.request(state["ema"], loader)
         loader.read()
         self.updates = int(state["ema_updates"])
 
     def check(self, stored: Mapping[str, Any], where: str) -> None:
         refuse_misfits({**misfits(stored, self.averages()), "unexpected": []}, where, "EMA")
 
-    def request(self, stored: Mapping[str, Any], loader: Loader, where: str) -> None:
+    def request(self, stored: Mapping[str, Any], loader: Loader) -> None:
         self._announce_change()
-        self.check(stored, where)
         for name, average in zip(self._names, self._averages, strict=True):
             loader.into(stored[name], average)
 

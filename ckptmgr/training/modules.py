@@ -1,7 +1,7 @@
 """What a module's state dict leaves out: which layers are frozen or in eval mode, and the state of torchmetrics."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,13 +10,13 @@ from ckptmgr.engine.lazy import map_children
 from ckptmgr.engine.weights import plain_name
 
 
-def capture(model: nn.Module) -> dict[str, Any]:
+def capture(model: nn.Module, named_modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
     metric_type: Any = getattr(sys.modules.get("torchmetrics"), "Metric", ())
     evaluating, metrics = [], {}
-    for name, module in model.named_modules():
+    for name, module in named_modules:
         if not module.training:
             evaluating.append(name)
-        if "_defaults" in vars(module) and isinstance(module, metric_type):  # isinstance alone is slow for it
+        if "_defaults" in module.__dict__ and isinstance(module, metric_type):  # isinstance alone is slow for it
             metrics[plain_name(model, name)] = {
                 key: getattr(module, key) for key in [*module._defaults, "_update_count"]
             }
@@ -26,7 +26,8 @@ def capture(model: nn.Module) -> dict[str, Any]:
 def restore_modes(model: nn.Module, state: Mapping[str, Any]) -> None:
     evaluating = {plain_name(model, name) for name in state["eval"]}
     for name, module in model.named_modules():
-        module.training = plain_name(model, name) not in evaluating
+        if module.training == (plain_name(model, name) in evaluating):  # a module is slow to take an attribute
+            module.training = not module.training
 
 
 def frozen(model: nn.Module) -> list[str]:

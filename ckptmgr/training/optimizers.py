@@ -165,7 +165,7 @@ class Tracked:
             if not isinstance(position, int):
                 state[position] = entry
             elif position in held:
-                state[held[position]] = _fitted(entry, held[position], "", stock=stock, on_device=on_device)
+                state[held[position]] = _fitted(entry, held[position], "", stock, on_device)
         self.holder.__setstate__({"state": state, "param_groups": self.holder.param_groups})
 
     def _held(self, matched: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
@@ -223,10 +223,12 @@ def request_state(
     """A real state dict for the positions in `likes`, or for all, laid out as their parameters are."""
 
     def request(value: Any, key: str, parameter: Any, present: Any) -> Any:
-        if not isinstance(value, LazyTensor) or key == "step":
+        if not isinstance(value, LazyTensor):
             return loader.tree(value)
-        if isinstance(present, Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+        if isinstance(present, Tensor) and present.shape == value.shape and present.dtype is value.dtype:
             return loader.into(value, present)
+        if key == "step":
+            return loader.tree(value)
         # Lightning moves the model to its device only later, and the moments need not pass through host memory.
         awaits_move = parameter is not None and parameter.is_cpu and value.device != "cpu"
         return loader.tree(value, None if awaits_move and not is_distributed(parameter) else parameter)
@@ -241,12 +243,14 @@ def request_state(
     return {**loader.tree({key: value for key, value in stored.items() if key != "state"}), "state": state}
 
 
-def _fitted(value: Any, parameter: Tensor, key: Any, *, stock: bool, on_device: bool) -> Any:
+def _fitted(value: Any, parameter: Tensor, key: Any, stock: bool, on_device: bool) -> Any:
     """On the parameter's device and mesh. Only torch's own optimizers are known to keep moments in its dtype."""
+    if type(value) is dict:
+        return {key: _fitted(child, parameter, key, stock, on_device) for key, child in value.items()}
     if not isinstance(value, Tensor):
-        return map_children(value, lambda key, child: _fitted(child, parameter, key, stock=stock, on_device=on_device))
+        return map_children(value, lambda key, child: _fitted(child, parameter, key, stock, on_device))
     if key == "step":
-        return value.to(parameter.device, torch.float32) if on_device else value.cpu()
+        return _to(value, parameter.device, torch.float32) if on_device else value.cpu()
     if not value.ndim and parameter.ndim:
         return value
     dtype = parameter.dtype if stock and parameter.is_floating_point() else value.dtype
@@ -254,4 +258,8 @@ def _fitted(value: Any, parameter: Tensor, key: Any, *, stock: bool, on_device: 
         like = torch.empty_like(parameter) if value.shape == parameter.shape else parameter.new_empty(value.shape)
         fill([(value, target := like.detach().to(dtype))])
         return target
-    return value.to(parameter.device, dtype)
+    return _to(value, parameter.device, dtype)
+
+
+def _to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
