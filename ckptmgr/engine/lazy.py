@@ -67,7 +67,9 @@ class Origin(Protocol):
 def fill(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
     """Read each stored tensor into a target of its shape. A DTensor takes only this rank's share."""
     read_boxes(
-        (stored, whole_box(stored.shape), target) if type(target) in ORDINARY else (stored, local_box(target), local(target))
+        (stored, whole_box(stored.shape), target)
+        if type(target) in ORDINARY
+        else (stored, local_box(target), local(target))
         for stored, target in pairs
     )
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -15,11 +15,9 @@ from torch import Tensor
 
 from ckptmgr.engine.shard import ShardBuffer
 from ckptmgr.engine.staging import Group, Staging
-from ckptmgr.engine.tensors import copy_all, local
+from ckptmgr.engine.tensors import copy_all, copy_with_torch, local
 from ckptmgr.errors import CheckpointError
-from ckptmgr.threads import parallel_map
 
-_PARALLEL_FROM = 16 << 20
 _version_of = attrgetter("_version")
 
 
@@ -84,9 +82,8 @@ class Snapshot:
 
     def take(self) -> None:
         """Copy what anyone may change next."""
-        large = sum(item.shard.size for item in self._now) >= _PARALLEL_FROM
-        on_cpu = all(layout.on_cpu for layout in self._staging.layouts.values())  # not every device takes threads
-        parallel_map(self._copy, self._now, min(torch.get_num_threads(), 8) if large and on_cpu else 1)
+        for item in self._now:
+            self._copy(item, copy_with_torch if torch.get_num_threads() > 1 else copy_all)
 
     def stream(self, patience: float, share: float = 1.0) -> None:
         """In place of `take`, for a state larger than the budget: copy each shard as the writer frees a buffer."""
@@ -140,9 +137,9 @@ class Snapshot:
             self._settled = True
         self.waited += time.perf_counter() - began
 
-    def _copy(self, item: Staged) -> None:
+    def _copy(self, item: Staged, copy: Callable[[list[Tensor], list[Tensor]], None] = copy_all) -> None:
         shard = item.shard
-        (self._stream.copy if self._stream else copy_all)(shard.views, shard.sources(item.shares))
+        (self._stream.copy if self._stream else copy)(shard.views, shard.sources(item.shares))
         if item.versions is not None and item.versions != item.present_versions():
             self.spoil("optimizer or EMA state was changed while it was being copied")
         item.shares = {}

@@ -42,7 +42,6 @@ class Layout:
         self.shards = [ShardBuffer(name, pieces, tensors) for name, pieces in plan.shards.items()]
         self.size = sum(padded(shard.size) for shard in self.shards)
         self.distributed = any(map(is_distributed, tensors.values()))
-        self.on_cpu = all(tensor.is_cpu for tensor in tensors.values())
         self.cuda = next((share.device for share in map(local, tensors.values()) if share.is_cuda), None)
         self.replicas = plan.replicas
         self._buffer: memoryview | None = None

@@ -113,9 +113,14 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocki
         else:
             batched_targets.append(target)
             batched_sources.append(source)
-    if batched_targets:
+    copy_with_torch(batched_targets, batched_sources, non_blocking=non_blocking)
+
+
+def copy_with_torch(targets: list[Tensor], sources: list[Tensor], *, non_blocking: bool = False) -> None:
+    """For the training thread, whose OpenMP team is awake already."""
+    if targets:
         with torch.no_grad():
-            torch._foreach_copy_(batched_targets, batched_sources, non_blocking=non_blocking)
+            torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

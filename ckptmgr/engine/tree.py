@@ -6,7 +6,7 @@ import math
 import pathlib
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -116,14 +116,24 @@ _REBUILD: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class Encoded(NamedTuple):
+    """Dicts that have been encoded already, and the tensors that are stored for them."""
+
+    json: Mapping[int, Any] = {}
+    """By the `id` of the dict."""
+    tensors: Sequence[Tensor] = ()
+    positions: Mapping[str, int] = {}
+    by_address: Mapping[int, str] = {}
+
+
 class Encoder:
     """Gives JSON that shares nothing with the state, and collects the tensors, each of them once."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Encoded = Encoded()) -> None:  # noqa: B008 (it is immutable)
         self.tensors: dict[str, Tensor] = {}
-        self.by_address: dict[int, str] = {}
-        self.finished: dict[int, Any] = {}
-        """The JSON of dicts whose tensors have been collected already, by their `id`."""
+        """Those beyond the earlier ones."""
+        self._earlier = earlier
+        self._by_address: dict[int, str] = {}
         self._by_view: dict[object, str] = {}
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -142,7 +152,7 @@ class Encoder:
         if depth >= MAX_DEPTH:
             raise UnstorableError(f"Cannot save {path[:200]}: it holds itself, or is nested over {MAX_DEPTH} deep.")
         if kind is dict:
-            return self.finished[id(value)] if id(value) in self.finished else self._mapping(value, path, depth + 1)
+            return self._earlier.json.get(id(value)) or self._mapping(value, path, depth + 1)
         if kind is list:
             if _is_json_already(value):
                 return value.copy()
@@ -190,21 +200,23 @@ class Encoder:
         return {"$scalar" if scalar else "$array": [description, list(array.shape), stored]}
 
     def _tensor(self, tensor: Tensor, name: str) -> Any:
-        if name in self.tensors or not name.isascii():
+        tensors, earlier = self.tensors, self._earlier
+        if not name.isascii():
             name = name.encode(errors="replace").decode()
-            while name in self.tensors:
-                name += f"~{len(self.tensors)}"
+        while name in tensors or name in earlier.positions:
+            name += f"~{len(tensors) + len(earlier.tensors)}"
         try:
             # Every DTensor's address is 0, and so is that of an empty or a meta tensor.
             address = tensor.data_ptr() or -id(tensor)
         except RuntimeError:
             raise _refusal(tensor, name) from None
-        first = self.by_address.setdefault(address, name)
+        first = earlier.by_address.get(address) or self._by_address.setdefault(address, name)
         if first is not name:
-            self._by_view.setdefault(view_of(self.tensors[first]), first)
+            other = tensors[first] if first in tensors else earlier.tensors[earlier.positions[first]]
+            self._by_view.setdefault(view_of(other), first)
             first = self._by_view.setdefault(view_of(tensor), name)
         if first is name:
-            self.tensors[name] = tensor
+            tensors[name] = tensor
         if tensor.is_cpu and tensor.is_contiguous():
             return {"$tensor": first}
         layout = None if tensor.is_contiguous() else CHANNELS_LAST.get(tensor.ndim)

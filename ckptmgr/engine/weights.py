@@ -74,6 +74,13 @@ def _has_shape(value: object) -> TypeGuard[Stored]:
     return type(value) in _SHAPED or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
 
 
+class _StateDict(dict[str, Any]):
+    """What `Module.state_dict` needs of its destination, at less cost than an OrderedDict."""
+
+    def __init__(self) -> None:
+        self._metadata: dict[str, Any] = {}
+
+
 class Survey(NamedTuple):
     """What one walk over a model finds."""
 
@@ -87,7 +94,9 @@ class Survey(NamedTuple):
     def of(cls, weights: dict[str, Any], modules: list[tuple[str, nn.Module]]) -> "Survey":
         # isinstance alone would run Python for every buffer.
         parameters: dict[str, Tensor] = {
-            name: value for name, value in weights.items() if type(value) is not Tensor and isinstance(value, nn.Parameter)
+            name: value
+            for name, value in weights.items()
+            if type(value) is not Tensor and isinstance(value, nn.Parameter)
         }
         return cls(weights, parameters, modules)
 
@@ -98,6 +107,8 @@ class Weights:
         self.model = model
         self._keys: list[str] = []
         self._plain: list[str] = []
+        self.is_wrapped = False
+        """Whether the last state dict had names that are not plain."""
         self._remembering = False
         self._remembered: Survey | None = None
         self._keeps_parameters = _accepts_keep_vars(model)
@@ -140,20 +151,15 @@ class Weights:
     def _walk(self) -> Survey:
         if not _is_stock(type(self.model), vars(self.model)):
             return Survey.of(self.rename(self.raw()), list(self.model.named_modules()))
-        state: Any = OrderedDict()
-        state._metadata, modules = {}, [("", self.model)]
+        state, modules = _StateDict(), [("", self.model)]
         _collect(vars(self.model), "", state, modules)
         return Survey.of(self.rename(state), modules)
 
     def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         if (keys := list(raw)) != self._keys:
             self._keys, self._plain = keys, [plain_name(self.model, key) for key in keys]
-        return dict(zip(self._plain, raw.values(), strict=True))
-
-    @property
-    def is_wrapped(self) -> bool:
-        """Whether the last state dict had names that are not plain."""
-        return self._keys != self._plain
+            self.is_wrapped = self._keys != self._plain
+        return dict(zip(self._plain, raw.values(), strict=True)) if self.is_wrapped else dict(raw)
 
     def plainly(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict that may have other keys than the module's, under plain names."""

@@ -1,11 +1,11 @@
 """A save's tree as JSON, and its tensors sorted by how they are copied and checked."""
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from ckptmgr.engine.staging import Group
 from ckptmgr.engine.tables import Tables
+from ckptmgr.engine.tree import Encoder
 
 AVERAGES = ("ema", "ema-frozen", "ema-buffers")
 _TRAINED = ("model", "frozen", "ema", "ema-frozen", "optimizer")
@@ -16,9 +16,9 @@ _AVERAGE_OF = dict(zip(("model", "frozen", "buffers"), AVERAGES, strict=True))
 class Grouping:
     def __init__(self) -> None:
         self._tables = Tables()
-        self._sorted: list[str] | None = None
+        self._sorted: Mapping[str, int] | None = None
         self._trainable: Mapping[str, bool] = {}
-        self._members: dict[str, list[str]] = {}
+        self._members: dict[str, dict[str, int]] = {}
 
     def encode(
         self,
@@ -33,22 +33,23 @@ class Grouping:
         large = [key for key in ("model", "ema", "optimizer") if key in tree]
         tables = {key: tree[key] for key in large if key != "optimizer"}
         tables |= {f"optimizer/{i}/state": state.get("state") for i, state in enumerate(tree.get("optimizer", ()))}
-        encoder = self._tables.encoder(tables, pledges)
-        if self._sorted is not self._tables.names or self._trainable != trainable:
-            self._sorted, self._trainable, self._members = self._tables.names, trainable, {key: [] for key in _GROUPS}
-            for name in self._sorted:
-                self._members[self._group_of(name)].append(name)
+        known = self._tables.encode(tables, pledges)
+        if self._sorted is not known.positions or self._trainable != trainable:
+            self._sorted, self._trainable, self._members = known.positions, trainable, {key: {} for key in _GROUPS}
+            for name, position in known.positions.items():
+                self._members[self._group_of(name)][name] = position
         groups = {
             key: Group(
-                dict(zip(names, map(encoder.tensors.__getitem__, names), strict=True)),
+                dict(zip(members, map(known.tensors.__getitem__, members.values()), strict=True)),
                 watched=key in ("model", "ema"),
                 synchronized=synchronized and key in _TRAINED,
-                form=names,
+                form=members,
             )
-            for key, names in self._members.items()
+            for key, members in self._members.items()
         }
+        encoder = Encoder(known)
         encoded = {key: encoder.encode(tree[key], key) for key in dict.fromkeys([*large, *tree])}
-        for name, tensor in islice(encoder.tensors.items(), len(self._tables.names), None):
+        for name, tensor in encoder.tensors.items():
             group = groups[self._group_of(name)]
             group.tensors[name], group.form = tensor, None
         return encoded, groups

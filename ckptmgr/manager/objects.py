@@ -67,7 +67,8 @@ class Objects:
         tree["loop"]["iterated"] = [key for key in self._extra if key not in extra]
         tree["loop"]["made"] = self._made
         tree["loop"]["extra_modules"] = {
-            key: modules.capture(value, value.named_modules()) | {"ddp": ddp.capture(value), "frozen": modules.frozen(value)}
+            key: modules.capture(value, value.named_modules())
+            | {"ddp": ddp.capture(value), "frozen": modules.frozen(value)}
             for key, value in extra.items()
             if isinstance(value, nn.Module)
         }

@@ -37,9 +37,7 @@ class TrainingState:
         """The weights that only other ranks hold, as pipeline stages do."""
         self.scored_buffers: dict[str, Tensor] = {}
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
-        self._frozen_at_first = [
-            name for name, p in self._parameters.items() if not p.requires_grad
-        ]
+        self._frozen_at_first = [name for name, p in self._parameters.items() if not p.requires_grad]
         self._trainable: dict[str, bool] = {}
         self._grouping = Grouping()
         self._matches: list[dict[int, Tensor]] = []
@@ -71,8 +69,9 @@ class TrainingState:
         }
         tree = Tree(model=live | self.scored_buffers if as_scored else live)
         if self.ema:
-            tree |= Tree(ema=live | self.ema.averages(), ema_updates=self.ema.updates)
-            tree["model"] = tree["model"] | (self.ema.set_aside or {})
+            tree |= Tree(ema={**live, **self.ema.averages()}, ema_updates=self.ema.updates)
+            if self.ema.set_aside:
+                tree["model"] = tree["model"] | self.ema.set_aside
         tree |= Tree(optimizer=[tracked.state_dict() for tracked in self.optimizers], parameter_names=names, loop=loop)
         tree["scheduler"] = [scheduler.state_dict() for scheduler in self.schedulers]
         if self.scaler is not None:

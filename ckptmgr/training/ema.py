@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Loader
-from ckptmgr.engine.tensors import is_distributed, local, on_huge_pages
+from ckptmgr.engine.tensors import copy_with_torch, is_distributed, local, on_huge_pages
 from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
 from ckptmgr.errors import CheckpointError, MismatchError, OptionError
 from ckptmgr.training.guard import has_aliases
@@ -42,6 +42,8 @@ class EMA:
         self.set_aside: dict[str, Tensor] | None = None
         """The live weights, while the average is applied."""
         self._weights = Weights(model)
+        self._lent = False
+        """Whether somebody may still hold what `state_dict` gave."""
         self.reset()
 
     def reset(self) -> None:
@@ -72,7 +74,7 @@ class EMA:
                 on_huge_pages(torch.empty_like(live[name], dtype=dtype, requires_grad=False))
                 for name, dtype in zip(self._names, dtypes, strict=True)
             ]
-        _copy([local(average) for average in self._averages], [local(live[name]) for name in self._names])
+        copy_with_torch([local(average) for average in self._averages], [local(live[name]) for name in self._names])
         self._bind()
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -97,6 +99,7 @@ class EMA:
         self._children = [m._modules for m in modules if m._modules]
         self._known_children = [children.copy() for children in self._children]
         self._averages = [average.to(tensor.device) for average, tensor in zip(self._averages, tensors, strict=True)]
+        self._named = self._by_name(self._averages)
         self.binding = object()
         """Another object whenever the averages may have been made anew."""
         self._shares = list(map(local, self._averages)) if self._distributed else self._averages
@@ -141,7 +144,7 @@ class EMA:
             if start:
                 torch._foreach_lerp_(averages[:start], live[:start], weight)
             _lerp_casting(averages[start : self._averaged], live[start : self._averaged], weight)
-            _copy(averages[self._averaged :], live[self._averaged :])
+            copy_with_torch(averages[self._averaged :], live[self._averaged :])
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
@@ -153,11 +156,11 @@ class EMA:
         kept = [tensor.detach().clone() for tensor in self._look_up()]
         self.set_aside = self._by_name(kept)
         try:
-            _copy(live, self._shares)
+            copy_with_torch(live, self._shares)
             torch.clear_autocast_cache()
             yield self.model
         finally:
-            _copy(self._live(), [local(tensor) for tensor in kept])
+            copy_with_torch(self._live(), [local(tensor) for tensor in kept])
             torch.clear_autocast_cache()
             self.set_aside = None
 
@@ -165,17 +168,19 @@ class EMA:
         unique = dict(zip(self._names, tensors, strict=True))
         return {name: unique[first] for name, first in self._tied_to.items()}
 
-    def averages(self) -> dict[str, Tensor]:
+    def averages(self) -> Mapping[str, Tensor]:
         """For the checkpoint manager: the averages themselves, which nobody else may change."""
         self._live()
-        return self._by_name(self._averages)
+        return self._named
 
     def owns(self, tensors: Collection[Tensor]) -> bool:
         """Whether these are averages that nobody else can reach."""
-        return set(map(id, self._averages)).issuperset(map(id, tensors)) and not has_aliases(tensors)
+        self._lent = self._lent and has_aliases(self._averages)
+        return not self._lent and set(map(id, self._averages)).issuperset(map(id, tensors))
 
     def state_dict(self) -> dict[str, Any]:
         self._announce_change()
+        self._lent = True
         return {"ema": self._by_name([average.detach() for average in self._averages]), "ema_updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -218,9 +223,3 @@ def _lerp_casting(averages: list[Tensor], live: list[Tensor], weight: float) -> 
                 targets, casts, size = [], [], 0
     if targets:
         torch._foreach_lerp_(targets, casts, weight)
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        with torch.no_grad():
-            torch._foreach_copy_(targets, sources)

@@ -42,14 +42,14 @@ def held(monkeypatch):
         take(snapshot)
         copies.snapshots.append(snapshot)
 
-    def slow_copy(snapshot, item):
+    def slow_copy(snapshot, item, *how):
         if snapshot in copies.snapshots and threading.current_thread() is not threading.main_thread():
             copies.copying += 1
             copies.taken_up.set()
             copies.gate(snapshot).wait(60 if copies.holding else 0)
             time.sleep(0.02)
             copies.copying -= 1
-        copy(snapshot, item)
+        copy(snapshot, item, *how)
 
     def releasing_wait(snapshot):
         copies.gate(snapshot).set()
