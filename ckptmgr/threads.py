@@ -37,37 +37,37 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], thre
     return [results[position] for position in range(len(results))]
 
 
-def read_ahead(
-    read: Callable[[Item], Result],
+def pipeline(
+    make: Callable[[Item], Result],
     use: Callable[[Item, Result], object],
     items: Sequence[Item],
     *,
-    readers: int,
+    makers: int,
     users: int,
     ahead: int,
 ) -> None:
-    """Read on some threads and use on others, in any order, with at most `ahead` items between the two.
+    """Make each item's result on some threads and use it on others, with at most `ahead` items between the two.
 
     Threads that did both would fall into step, and leave the store idle while they all worked.
     """
     if min(ahead, len(items)) < 2:
         for item in items:
-            use(item, read(item))
+            use(item, make(item))
         return
     waiting = deque(items)
     room: SimpleQueue[None] = SimpleQueue()
     ready: SimpleQueue[Callable[[], object] | BaseException] = SimpleQueue()
 
-    def keep_reading() -> None:
+    def keep_making() -> None:
         while True:
             room.get()
             try:
                 item = waiting.popleft()
             except IndexError:
-                room.put(None)  # for the next reader to find the same
+                room.put(None)  # for the next maker to find the same
                 return
             try:
-                ready.put(partial(use, item, read(item)))
+                ready.put(partial(use, item, make(item)))
             except BaseException as error:
                 ready.put(error)
 
@@ -82,8 +82,8 @@ def read_ahead(
     for _ in range(ahead):
         room.put(None)
     try:
-        for _ in range(min(readers, ahead, len(items))):
-            spawn(keep_reading)
+        for _ in range(min(makers, ahead, len(items))):
+            spawn(keep_making)
         parallel_map(use_next, items, users)
     finally:
         waiting.clear()

@@ -21,9 +21,10 @@ from ckptmgr.run.checkpoint import Checkpoint, Scratch
 from ckptmgr.run.index import Shard, TensorRecord, is_sound, read_index, state_file
 from ckptmgr.run.records import CHUNK, TENSORS, File, parse
 from ckptmgr.storage import Bytes, LocalStore
-from ckptmgr.threads import read_ahead
+from ckptmgr.threads import pipeline
 
-_AHEAD_READS, _AHEAD_BYTES = 16, 200 << 20
+_AHEAD_READS, _AHEAD_BYTES = 12, 200 << 20
+_MOST_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 _REQUEST_BYTES = 3 * CHUNK
 _BYTES_PER_BUFFER = 48 << 20  # fresh pages cost more than a short read from a disk
 _BYTES_PER_THREAD = 64 << 20  # with less, passing the GIL around costs more than the thread gains
@@ -122,13 +123,13 @@ class Reader:
         sizes = [span.stop - span.start for span in spans]
         self._bytes_read += sum(sizes)
         ahead = min(_AHEAD_READS, 1 + self._bytes_read // _BYTES_PER_BUFFER) if is_local else store.threads
-        read_ahead(
+        pipeline(
             self._fetch,
             self._land,
             spans,
             ahead=min(ahead, max(2, _AHEAD_BYTES // max(sizes, default=1))),
-            readers=min(ahead, _AHEAD_READS // 2) if is_local else ahead,
-            users=min(1 + self._bytes_read // _BYTES_PER_THREAD, os.cpu_count() or 1, 4),
+            makers=min(ahead, _AHEAD_READS // 2) if is_local else ahead,
+            users=min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS),
         )
 
     def _locate(self, requests: Sequence[Request]) -> dict[str, list[_Need]]:

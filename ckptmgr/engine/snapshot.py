@@ -3,8 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from queue import Empty, SimpleQueue
@@ -39,38 +38,42 @@ class Staged:
 
 
 class Snapshot:
-    """Construct it, call `take` from the training thread, and read `contents` from any other.
+    """Construct it, call `take` from the training thread, and read each shard from any other, in order.
 
-    It lives in the staging buffers, so it must be finished with before the next one is made.
+    It lives in the staging buffers, so it must be finished with before the next one is made. A state larger than those
+    is `streaming`: each shard waits for a buffer that the writer has freed, for at most `patience` seconds.
     """
 
-    def __init__(self, tree: Any, groups: Mapping[str, Group], staging: Staging, *, overlap: bool = False) -> None:
+    def __init__(
+        self, tree: Any, groups: Mapping[str, Group], staging: Staging, *, overlap: bool = False, patience: float = 3600
+    ) -> None:
         staging.plan(groups)
         self.tree = tree
         self.index = [staging.layouts[name].index for name in groups]
         self.streaming = staging.streaming
         self.spoiled: str | None = None
+        self.torn = False
+        """Whether it is the copy in the background that has failed, and not the store."""
         self.waited = 0.0
         """Seconds that training has waited for the background copy."""
-        self._staging, self._stream = staging, staging.side_stream()
+        self._stream, self._patience = staging.side_stream(), patience
         self._free: SimpleQueue[memoryview] = SimpleQueue()
+        for slot in staging.allocate():
+            self._free.put(slot)
         self._now: list[Staged] = []
         later: list[Staged] = []
         if self._stream:
             self._stream.follow_compute()
         for name, group in groups.items():
-            layout, shares = staging.layouts[name], group.tensors
+            layout, shares, cloned = staging.layouts[name], group.tensors, None
             if layout.distributed:
                 shares = {key: local(tensor) for key, tensor in shares.items()}
-            guarded, cloned = group.deferred and not self.streaming, None
-            if not self.streaming:
-                layout.allocate()
-                if overlap and layout.cuda and self._stream and not guarded:
-                    cloned = self._stream.clone_if_room({key: shares[key] for s in layout.shards for key in s.names})
+            if overlap and layout.cuda and self._stream and not group.deferred:
+                cloned = self._stream.clone_if_room({key: shares[key] for s in layout.shards for key in s.names})
             for shard in layout.shards:
                 item = Staged(shard, group.watched, cloned or shares)
-                item.versions = item.present_versions() if guarded else None
-                (later if guarded or cloned else self._now).append(item)
+                item.versions = item.present_versions() if group.deferred else None
+                (later if group.deferred or cloned else self._now).append(item)
         self.shards = [*self._now, *later]
         self._later = deque(later)
         self._in_background = threading.Lock()
@@ -80,37 +83,39 @@ class Snapshot:
     def repeatable(self) -> bool:
         return not self.streaming and not self.spoiled
 
-    def take(self) -> None:
-        """Copy what anyone may change next."""
-        for item in self._now:
-            self._copy(item, copy_with_torch if torch.get_num_threads() > 1 else copy_all)
-
-    def stream(self, patience: float, share: float = 1.0) -> None:
-        """In place of `take`, for a state larger than the budget: copy each shard as the writer frees a buffer."""
-        for slot in self._staging.ring(share):
-            self._free.put(slot)
+    def take(self, *, alone: bool = False) -> None:
+        """Copy what anyone may change next. A thread other than the training's does so `alone`."""
+        copy = copy_all if alone or torch.get_num_threads() == 1 else copy_with_torch
         try:
             for item in self._now:
-                item.slot = self._free.get(timeout=patience)
-                if self.spoiled:
-                    return
-                item.shard.place(item.slot)
-                self._copy(item)
-        except Empty:
-            self.spoil("the store stalled while the state was being streamed to it")
+                if self._has_room_for(item):
+                    self._copy(item, copy)
         except BaseException as error:
             self.spoil(f"the copy was cut short by {type(error).__name__}")
             raise
 
-    def spoil(self, reason: str) -> None:
+    def _has_room_for(self, item: Staged) -> bool:
+        if self.streaming and not self.spoiled:
+            try:
+                item.slot = self._free.get(timeout=self._patience)
+            except Empty:
+                self.spoil("the store stalled while the state was being streamed to it")
+            if item.slot and not self.spoiled:
+                item.shard.place(item.slot)
+        return not self.spoiled
+
+    def spoil(self, reason: str, *, torn: bool = False) -> None:
         """Release whoever waits for this snapshot, in either direction."""
-        self.spoiled = self.spoiled or reason
+        if not self.spoiled:
+            self.torn, self.spoiled = torn, reason
         self._free.put(memoryview(b""))
         for item in self.shards:
             item.copied.set()
 
     def copy_deferred(self) -> None:
         """For the one background thread."""
+        for item in self._now[-1:]:  # the writer frees buffers in order, so they must be filled in order
+            item.copied.wait()
         with self._in_background:
             self._copy_what_is_left()
 
@@ -121,19 +126,22 @@ class Snapshot:
             except IndexError:
                 return
             try:
-                self._copy(item)
+                if self._has_room_for(item):
+                    self._copy(item)
             except BaseException as error:
-                self.spoil(f"{type(error).__name__} while it was being copied: {error}")
+                self.spoil(f"{type(error).__name__} while it was being copied: {error}", torn=True)
                 if not isinstance(error, Exception):
                     raise
 
     def wait_for_copy(self) -> None:
-        """Call before changing a deferred tensor. The caller joins in, rather than stand idle."""
+        """Call before changing a deferred tensor. The caller joins in, unless the shards must take turns."""
         if self._settled:
             return
         began = time.perf_counter()
-        self._copy_what_is_left()
+        if not self.streaming:
+            self._copy_what_is_left()
         with self._in_background:  # even a spoiled copy must end, or it would run into the next snapshot
+            self._copy_what_is_left()
             self._settled = True
         self.waited += time.perf_counter() - began
 
@@ -141,21 +149,19 @@ class Snapshot:
         shard = item.shard
         (self._stream.copy if self._stream else copy)(shard.views, shard.sources(item.shares))
         if item.versions is not None and item.versions != item.present_versions():
-            self.spoil("optimizer or EMA state was changed while it was being copied")
+            self.spoil("optimizer or EMA state was changed while it was being copied", torn=True)
         item.shares = {}
         item.copied.set()
 
-    @contextmanager
-    def contents(self, item: Staged) -> Iterator[ShardBuffer]:
+    def contents(self, item: Staged) -> ShardBuffer:
+        """The shard, once it has been copied."""
         item.copied.wait()
         if self.spoiled:
             raise SpoiledError(self.spoiled)
-        try:
-            yield item.shard
-        except BaseException as error:
-            if self.streaming:
-                self.spoil(str(error))
-            raise
+        return item.shard
+
+    def release(self, item: Staged) -> None:
+        """Call once the shard has been written."""
         if item.slot is not None:
             item.shard.unplace()
             self._free.put(item.slot)

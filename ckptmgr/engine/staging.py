@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from ckptmgr.engine.devices import Pinned, SideStream
@@ -34,6 +35,14 @@ class Group:
     """If set, the same object only for as long as the tensors keep their names, shapes, dtypes and devices."""
 
 
+class HostBuffer:
+    def __init__(self, size: int, cuda: torch.device | None, *, touch: bool) -> None:
+        self.data = aligned_buffer(size)
+        if touch:
+            ctypes.memset(as_tensor(self.data).data_ptr(), 0, size)
+        self._pinned = Pinned(self.data, cuda) if cuda else None
+
+
 class Layout:
     """This rank's shards of one group."""
 
@@ -44,23 +53,18 @@ class Layout:
         self.distributed = any(map(is_distributed, tensors.values()))
         self.cuda = next((share.device for share in map(local, tensors.values()) if share.is_cuda), None)
         self.replicas = plan.replicas
-        self._buffer: memoryview | None = None
-        self._pinned: Pinned | None = None
+        self._buffer: HostBuffer | None = None
 
-    def allocate(self, *, touch: bool = False) -> None:
+    def allocate(self, *, touch: bool) -> None:
         if self._buffer is not None or not self.size:
             return
-        self._buffer, offset = aligned_buffer(self.size), 0
-        if touch:
-            ctypes.memset(as_tensor(self._buffer).data_ptr(), 0, self.size)
-        if self.cuda:
-            self._pinned = Pinned(self._buffer, self.cuda)
+        self._buffer, offset = HostBuffer(self.size, self.cuda, touch=touch), 0
         for shard in self.shards:
-            shard.place(self._buffer[offset:])
+            shard.place(self._buffer.data[offset:])
             offset += padded(shard.size)
 
     def release(self) -> None:
-        self._buffer = self._pinned = None
+        self._buffer = None
         for shard in self.shards:
             shard.unplace()
 
@@ -72,7 +76,7 @@ class Staging:
         self.shard_bytes = min(SHARD_BYTES, budget // 4) if budget else SHARD_BYTES
         self.layouts: dict[str, Layout] = {}
         self._signatures: dict[str, tuple[object, object]] = {}
-        self._ring: list[memoryview] = []
+        self._ring: HostBuffer | None = None
         self._stream: SideStream | None = None
 
     @cached_property
@@ -98,7 +102,7 @@ class Staging:
             for layout in self.layouts.values():
                 layout.release()
         else:
-            self._ring = []
+            self._ring = None
 
     def _signature(self, name: str, group: Group) -> object:
         if group.form is None or name not in self._signatures or self._signatures[name][0] is not group.form:
@@ -134,22 +138,28 @@ class Staging:
         index, plans = plan_part(name, holdings, self.shard_bytes)
         return [(b"" if rank else index, plan) for rank, plan in enumerate(plans)]
 
-    def warm(self) -> None:
-        """Fault the buffers in ahead of the first save."""
+    def allocate(self, *, touch: bool = False) -> list[memoryview]:
+        """Give each shard its place or, if the state is too large, return the buffers that they take turns in.
+
+        With `touch` the pages are faulted in, ahead of the first save.
+        """
         if not self.streaming:
             for layout in self.layouts.values():
-                layout.allocate(touch=True)
-
-    def ring(self, share: float) -> list[memoryview]:
-        """Buffers, within `share` of the budget, that the shards of a larger state take turns in."""
+                layout.allocate(touch=touch)
+            return []
         size = max(padded(shard.size) for layout in self.layouts.values() for shard in layout.shards)
-        if not self._ring or len(self._ring[0]) < size:
-            self._ring = []
-            self._ring = [aligned_buffer(size) for _ in range(max(1, int(self.budget * share) // size))]
-        return self._ring
+        if self._ring is None or len(self._ring.data) < size:
+            self._ring = None
+            self._ring = HostBuffer(max(1, self.budget // size) * size, self._cuda, touch=touch)
+        ring = self._ring.data
+        return [ring[start : start + size] for start in range(0, len(ring) - size + 1, size)]
+
+    @property
+    def _cuda(self) -> torch.device | None:
+        return next((layout.cuda for layout in self.layouts.values() if layout.cuda), None)
 
     def side_stream(self) -> SideStream | None:
-        device = next((layout.cuda for layout in self.layouts.values() if layout.cuda), None)
+        device = self._cuda
         if device and (self._stream is None or self._stream.device != device):
             self._stream = SideStream(device)
         return self._stream if device else None

@@ -55,10 +55,10 @@ class Tables:
         ties = {i: first for i in self._sharing if (first := first_of.setdefault(view_of(tensors[i]), i)) != i}
         form = [(path, keys, self._looks[path].traits) for path, (keys, _) in contents.items()], ties
         if form != self._form:
-            first = Encoder()
-            self._json = [msgspec.Raw(msgspec.json.encode(first.encode(candidates[path], path))) for path in contents]
+            encoder = Encoder()
+            self._json = [msgspec.Raw(msgspec.json.encode(encoder.encode(candidates[path], path))) for path in contents]
             self._is_stored = [position not in ties for position in range(len(tensors))]
-            self._form, self._positions, self._by_address = form, dict(zip(first.tensors, count())), {}
+            self._form, self._positions, self._by_address = form, dict(zip(encoder.tensors, count())), {}
         if not self._by_address:
             self._by_address = dict(zip(compress(addresses, self._is_stored), self._positions, strict=True))
         json = {id(candidates[path]): json for path, json in zip(contents, self._json, strict=True)}

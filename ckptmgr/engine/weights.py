@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import filterfalse
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import LazyTensor, Loader, Stored
+from ckptmgr.engine.lazy import LazyTensor, Loader
 from ckptmgr.engine.tensors import ORDINARY
 from ckptmgr.errors import MismatchError, OptionError, listed
 
@@ -58,7 +58,7 @@ def misfits(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, lis
     reshaped = [
         f"{name} {list(stored[name].shape)} -> {list(tensor.shape)}"
         for name, tensor in live.items()
-        if _has_shape(tensor) and _has_shape(other := stored.get(name)) and other.shape != tensor.shape
+        if _has_shape(tensor) and _has_shape(stored.get(name)) and stored[name].shape != tensor.shape
     ]
     missing, unexpected = list(filterfalse(stored.__contains__, live)), list(filterfalse(live.__contains__, stored))
     return {"missing": missing, "unexpected": unexpected, "reshaped": reshaped}
@@ -70,7 +70,7 @@ def refuse_misfits(found: Mapping[str, list[str]], where: str, what: str = "mode
         raise MismatchError(f"{where} does not fit the {what}, and nothing was changed. {details}.")
 
 
-def _has_shape(value: object) -> TypeGuard[Stored]:
+def _has_shape(value: object) -> bool:
     return type(value) in _SHAPED or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
 
 

@@ -1,9 +1,11 @@
 """Writing one rank's files of a checkpoint."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,9 +18,11 @@ from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.index import state_file
 from ckptmgr.run.records import CHUNK, MAX_FILE_BYTES, TENSORS, File, digest
 from ckptmgr.storage import Bytes, LocalStore, Store
-from ckptmgr.threads import parallel_map, spawn
+from ckptmgr.threads import pipeline, spawn
 
 _REUSE_FROM = 256 << 10
+_WRITERS = 8  # some wait for a sync, and the rest keep the disk busy
+_HASHERS = min(1 + (os.cpu_count() or 1) // 4, 4)
 
 
 @dataclass
@@ -37,6 +41,13 @@ class Earlier:
     files: set[File]
 
 
+class _Hashed(NamedTuple):
+    file: File
+    data: Bytes
+    finite: bool = True
+    item: Staged | None = None
+
+
 def write_snapshot(
     snapshot: Snapshot,
     directory: Store,
@@ -44,40 +55,53 @@ def write_snapshot(
     earlier: Earlier | None = None,
     progress: Callable[[], None] = lambda: None,
 ) -> Written:
-    scratch = Scratch()
+    scratch, results = Scratch(), list[Written]()
 
-    def store(file: File, data: Bytes, finite: bool = True) -> Written:
-        reused = earlier is not None and reuse_file(file, earlier, directory, scratch)
-        if not reused:
-            directory.write(file.name, data)
-        progress()
-        return Written([file], finite, 0 if reused else file.size)
+    def hash_shard(item: Staged) -> _Hashed:
+        shard = snapshot.contents(item)
+        hashes, finite = shard.scan(check_finite=item.watched)
+        return _Hashed(File(shard.name, shard.size, hashes), shard.data, finite, item)
 
-    def write_shard(item: Staged) -> Written:
-        with snapshot.contents(item) as shard:
-            hashes, finite = shard.scan(check_finite=item.watched)
-            return store(File(shard.name, shard.size, hashes), shard.data, finite)
-
-    def write_json(name: str, value: Any) -> Written:
+    def hash_json(name: str, value: Any) -> _Hashed:
         data = msgspec.json.encode(value)
         if len(data) > MAX_FILE_BYTES:
             raise UnstorableError(f"{name} would be over 1 GiB. Keep large state in tensors or NumPy arrays.")
-        return store(File.of(name, data), data)
+        return _Hashed(File.of(name, data), data)
 
-    jobs = [partial(write_shard, item) for item in snapshot.shards]
+    @_spoiling(snapshot)  # at once, since the other writers may be waiting for this one's buffer
+    def store(_: object, hashed: _Hashed) -> None:
+        file = hashed.file
+        reused = earlier is not None and reuse_file(file, earlier, directory, scratch)
+        if not reused:
+            directory.write(file.name, hashed.data)
+        progress()
+        if hashed.item:
+            snapshot.release(hashed.item)
+        results.append(Written([file], hashed.finite, 0 if reused else file.size))
+
+    jobs = [partial(hash_shard, item) for item in snapshot.shards]
     # The small files go second, where their syncs hide behind the shards'.
-    jobs.insert(1, partial(write_json, state_file(rank), snapshot.tree))
+    jobs.insert(1, partial(hash_json, state_file(rank), snapshot.tree))
     if rank == 0:
-        jobs.insert(1, partial(write_json, TENSORS, [msgspec.Raw(part) for part in snapshot.index]))
-    try:
+        jobs.insert(1, partial(hash_json, TENSORS, [msgspec.Raw(part) for part in snapshot.index]))
+    with _spoiling(snapshot):
         directory.create()
-        results = parallel_map(lambda job: job(), jobs, directory.threads)
-    except Exception as error:
+        pipeline(
+            lambda job: job(), store, jobs, makers=_HASHERS, users=max(directory.threads, _WRITERS), ahead=len(jobs)
+        )
+    files = [file for result in results for file in result.files]
+    return Written(files, all(result.finite for result in results), sum(result.sent for result in results))
+
+
+@contextmanager
+def _spoiling(snapshot: Snapshot) -> Iterator[None]:
+    """A streamed snapshot cannot be written again, so whoever is filling it need not go on after an error."""
+    try:
+        yield
+    except BaseException as error:
         if snapshot.streaming:
             snapshot.spoil(str(error))
         raise
-    files = [file for result in results for file in result.files]
-    return Written(files, all(result.finite for result in results), sum(result.sent for result in results))
 
 
 def reuse_file(file: File, earlier: Earlier, directory: Store, scratch: Scratch) -> bool:
@@ -110,7 +134,7 @@ def write_tree(tree: dict[str, Any], directory: Store) -> Written:
         groups.setdefault(part, Group()).tensors.update(list(encoder.tensors.items())[known:])
     snapshot = Snapshot(encoded, groups, Staging(Channel(None), 256 << 20))
     if snapshot.streaming:
-        spawn(partial(snapshot.stream, patience=3600))
+        spawn(partial(snapshot.take, alone=True))
     else:
         snapshot.take()
     return write_snapshot(snapshot, directory)

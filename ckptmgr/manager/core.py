@@ -237,7 +237,7 @@ class Checkpointer:
     def _warm(self) -> None:
         """Plan and touch the buffers now, so that the first save is as quick as the others."""
         self._staging.plan(self.state.encode(self.state.tree())[1])
-        self._warming = spawn(self._staging.warm)
+        self._warming = spawn(partial(self._staging.allocate, touch=True))
 
     def save(self, reason: str, *, best: Best | None = None, must: bool = True) -> None:
         """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
@@ -261,13 +261,13 @@ class Checkpointer:
         self._owed, self._refused_step, self.unsaved, self.state.scored_buffers = None, None, False, {}
         self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
         try:
-            if snapshot.streaming:
+            if guarded:
+                self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
+            if snapshot.streaming:  # only the writer can make room
                 saver.submit(save)
-                snapshot.stream(saver.streaming_patience)
+                snapshot.take()
             else:
                 snapshot.take()
-                if guarded:
-                    self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
                 saver.submit(save)
         finally:
             save.stall = time.perf_counter() - began
@@ -299,7 +299,8 @@ class Checkpointer:
         encoded, groups = self.ranks.training.together(encode)
         if overlap:
             self.state.defer(groups, averages=not best)
-        return Snapshot(encoded, groups, self._staging, overlap=overlap), groups["optimizer"].deferred
+        snapshot = Snapshot(encoded, groups, self._staging, overlap=overlap, patience=self.saver.streaming_patience)
+        return snapshot, groups["optimizer"].deferred
 
     def _release_guards(self) -> None:
         if self.saver.save:

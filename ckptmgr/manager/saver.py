@@ -190,6 +190,8 @@ class Saver:
 
     def _run(self, save: Save) -> None:
         try:
+            if not save.snapshot.streaming:
+                save.taken.wait()  # or the training would queue for the GIL behind the threads that start here
             spawn(save.snapshot.copy_deferred)
             while not self._attempt(save) and self._should_retry(save):
                 pass
@@ -276,7 +278,7 @@ class Saver:
         return manifest, event
 
     def _note_failure(self, save: Save, error: Exception) -> None:
-        if isinstance(error, SpoiledError) and not save.snapshot.streaming:
+        if isinstance(error, SpoiledError) and (save.snapshot.torn or not save.snapshot.streaming):
             self.torn, self._error = True, error
             save.cancelled = True
             log.warning(

@@ -48,7 +48,7 @@ class TrainingState:
         return unwrapped(self.model).get_submodule(self.network.rstrip("."))
 
     @property
-    def _parameters(self) -> Mapping[str, Tensor]:
+    def _parameters(self) -> dict[str, Tensor]:
         return self.weights.survey().parameters
 
     def tree(self, *, as_scored: bool = False) -> Tree:

@@ -15,8 +15,8 @@ from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
 from ckptmgr.errors import CheckpointError, MismatchError, OptionError
 from ckptmgr.training.guard import has_aliases
 
-_CAST_BYTES = 4 << 20  # with more at a time the allocator would ask for fresh pages, which cost more than the sums
-_PIECE_BYTES = 16 << 20
+# With more at a time a CPU's allocator asks for fresh pages, which cost more than the sums. A device wants few kernels.
+_CAST_BYTES_ON_CPU, _CAST_BYTES = 4 << 20, 32 << 20
 DECAY, TAU = 0.9998, 2000
 
 
@@ -210,16 +210,19 @@ def _form(tensor: Tensor) -> object:
 
 def _lerp_casting(averages: list[Tensor], live: list[Tensor], weight: float) -> None:
     """lerp takes no mixed dtypes, so the weights are cast, a little at a time."""
-    targets, casts, size = [], [], 0
+    targets: list[Tensor] = []
+    casts: list[Tensor] = []
+    size, limit = 0, _CAST_BYTES_ON_CPU if averages and averages[0].is_cpu else _CAST_BYTES
     for whole, tensor in zip(averages, live, strict=True):
-        count = -(-whole.nbytes // _PIECE_BYTES)
+        count = -(-whole.nbytes // limit)
         for average, piece in (
             zip(whole.chunk(count), tensor.chunk(count), strict=True) if count > 1 else [(whole, tensor)]
         ):
-            targets.append(average)
-            casts.append(piece.to(average.dtype))
-            if (size := size + average.nbytes) >= _CAST_BYTES:
+            if targets and size + average.nbytes > limit:
                 torch._foreach_lerp_(targets, casts, weight)
                 targets, casts, size = [], [], 0
+            targets.append(average)
+            casts.append(piece.to(average.dtype))
+            size += average.nbytes
     if targets:
         torch._foreach_lerp_(targets, casts, weight)

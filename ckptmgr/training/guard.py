@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -83,10 +83,12 @@ def can_be_guarded(optimizer: Optimizer) -> bool:
     return _most_references(tensors) <= _SOLE_OWNER + 2 and not has_aliases(tensors)  # this list, and the save
 
 
-def belong_to(tensors: Iterable[Tensor], optimizers: Iterable[Optimizer]) -> bool:
+def belong_to(tensors: Collection[Tensor], optimizers: Iterable[Optimizer]) -> bool:
     """Whether they are all of these optimizers' state. A hook may have put others into the state dict."""
     entries = itertools.chain.from_iterable(optimizer.state.values() for optimizer in optimizers)
-    return set(map(id, itertools.chain.from_iterable(map(dict.values, entries)))).issuperset(map(id, tensors))
+    own = list(itertools.chain.from_iterable(map(dict.values, entries)))
+    in_order = len(own) == len(tensors) and all(map(is_, own, tensors))
+    return in_order or set(map(id, own)).issuperset(map(id, tensors))
 
 
 def _tensors(entries: Collection[dict[str, Any]]) -> Iterator[Tensor]:

@@ -89,9 +89,9 @@ def test_without_a_metric_a_damaged_last_gives_way_to_the_one_before():
 
 
 def test_reads_only_the_weights_that_it_releases(monkeypatch):
-    run, names, read = make_run("run", training_state(0)), [], Checkpoint.read
+    run, names, read = make_run("run", training_state(0)), [], Checkpoint.read_unchecked
     monkeypatch.setattr(
-        Checkpoint, "read", lambda self, file, *rest: names.append(file.name) or read(self, file, *rest)
+        Checkpoint, "read_unchecked", lambda self, file, *rest: names.append(file.name) or read(self, file, *rest)
     )
     publish(run)
     assert [name for name in names if name.endswith(".safetensors")] == ["ema-00000-00000.safetensors"]
