@@ -4,7 +4,7 @@ A loop cannot be entered in the middle. On a resume within an epoch, the code be
 random state that it had, passes that were complete give nothing, and the saved state is then put back once more.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.interop.source import Tree
 from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
+from ckptmgr.manager.leaving import Leaving
 from ckptmgr.manager.objects import Objects, Restored
 from ckptmgr.training import rng
 from ckptmgr.training.cursor import Cursor
@@ -39,9 +40,8 @@ class _Epoch:
 
 
 class Epochs:
-    def __init__(self, core: Checkpointer, objects: Objects, on_leaving: Callable[[], None]) -> None:
-        """`on_leaving` is called when the loop over the epochs is left by `break`, `return` or an exception."""
-        self._core, self._objects, self._on_leaving = core, objects, on_leaving
+    def __init__(self, core: Checkpointer, objects: Objects, leaving: Leaving) -> None:
+        self._core, self._objects, self._leaving = core, objects, leaving
         self.has_boundaries = False
         """Whether the loop has shown that it will come to points where a save can be made."""
         self._current: _Epoch | None = None
@@ -130,11 +130,12 @@ class Epochs:
                 self._passed_a_loop = True
         for number in range(core.epoch + 1, count):
             self._counted_by_epochs = True
+            self._leaving.forget()
             self._start(number)
             try:
                 yield number
             except GeneratorExit:
-                self._on_leaving()
+                self._leaving.note()
                 raise
             self._end(final=number == count - 1)
         self._counted_by_epochs = False

@@ -28,6 +28,7 @@ class Leaving:
         return self._left_with is not None
 
     def note(self) -> None:
+        """Call when the loop over the epochs is left by `break`, `return` or an exception."""
         if not self._core.closed:
             self.forget()
             self._left_with = self._steps(), self._core.state.weight_norms()

@@ -61,7 +61,7 @@ class CheckpointManager:
         core.settings = settings.describe(state.optimizers, ema, config=parsed.config)
         self._objects = Objects(core, extra)
         self._leaving = Leaving(core, self._flush_before_loading)
-        self._epochs = Epochs(core, self._objects, self._leaving.note)
+        self._epochs = Epochs(core, self._objects, self._leaving)
         self._begun = False
 
     @classmethod

@@ -252,6 +252,20 @@ def test_loading_weights_for_a_final_test_leaves_the_run_alone(tmp_path, how, la
     assert not tiny.model._load_state_dict_pre_hooks
 
 
+def test_loading_weights_in_a_second_loop_does_not_end_its_epoch(tmp_path):
+    tiny = Tiny()
+    with tiny.manager(tmp_path) as ckpt:
+        for _ in ckpt.epochs(9):
+            tiny.step()
+            break
+        for _ in ckpt.epochs(2):
+            tiny.step()
+            tiny.model.load_state_dict(tiny.weights())
+            tiny.step()
+    saves = [event.step for event in Run(tmp_path).history if event.kind == "save"]
+    assert saves == [3, 5]
+
+
 def test_weights_changed_after_a_break_are_not_given_the_score(tmp_path, caplog):
     tiny = Tiny()
     with tiny.manager(tmp_path) as ckpt:
