@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 from benchmarks import fits
@@ -93,7 +93,11 @@ def _updates(workload):
             if average.is_floating_point():
                 average.lerp_(live[name], 1 - decay)
 
-    return [workload.ema.update, per_tensor, lambda: averaged.update_parameters(model)]
+    updates = [workload.ema.update, per_tensor, lambda: averaged.update_parameters(model)]
+    if next(model.parameters()).dtype.itemsize < 4:  # its foreach function refuses mixed dtypes
+        wide = AveragedModel(model, avg_fn=get_ema_avg_fn(decay), use_buffers=True).float()
+        updates.append(lambda: wide.update_parameters(model))
+    return updates
 
 
 def ema_row(name, workload):
@@ -104,11 +108,11 @@ def ema_row(name, workload):
             update()
             workload.synchronize()
             seconds.append(time.perf_counter() - began)
-    ours, loop, averaged = (seconds[1:] for seconds in times.values())  # AveragedModel's first update is a copy
+    ours, loop, *averaged = (seconds[1:] for seconds in times.values())  # AveragedModel's first update is a copy
     small = (2.0).__le__ if name == "detector" else None
-    return [name, spread(ours), ratio(loop, ours, small), ratio(averaged, ours, (1.0).__le__)]
+    return [name, spread(ours), ratio(loop, ours, small), *(ratio(averaged[i], ours, (1.0).__le__) for i in (0, -1))]
 
 
 def print_ema(rows):
     header = ["", "ms", "Against a per-tensor loop (target: 2x on small tensors)", "Against AveragedModel (target: 1x)"]
-    print_table("An update of the EMA", header, rows)
+    print_table("An update of the EMA", [*header, "The same, with its average in fp32 as ours is"], rows)

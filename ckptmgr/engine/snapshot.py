@@ -143,6 +143,8 @@ class Snapshot:
         with self._in_background:  # even a spoiled copy must end, or it would run into the next snapshot
             self._copy_what_is_left()
             self._settled = True
+        for item in self.shards if self.spoiled else ():  # or the next save would take them for the script's
+            item.shares = {}
         self.waited += time.perf_counter() - began
 
     def _copy(self, item: Staged, copy: Callable[[list[Tensor], list[Tensor]], None] = copy_all) -> None:

@@ -38,6 +38,7 @@ CHANGES = {
     "untied": lambda model: setattr(model, "tied", nn.Parameter(torch.randn(4, 4))),
     "tied to another": lambda model: setattr(model, "tied", model.b),
     "tied to a transpose": lambda model: setattr(model, "tied", nn.Parameter(model.a.data.t())),
+    "tied to a part": lambda model: setattr(model, "tied", nn.Parameter(model.a.data[:2])),
     "renamed": lambda model: (model.register_buffer("picture", model.image), delattr(model, "image")),
     "added": lambda model: setattr(model, "layer", nn.Linear(2, 2)),
     "removed": lambda model: delattr(model, "a"),
@@ -145,3 +146,4 @@ def test_the_quick_walk_gives_torchs_state_dict():
     live, expected = Weights(model).live(), model.state_dict(keep_vars=True)
     assert list(live) == list(expected)
     assert_same(live, dict(expected))
+    assert Weights(model).survey().modules == list(model.named_modules(remove_duplicate=False))

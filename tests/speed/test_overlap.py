@@ -1,12 +1,11 @@
 """The copy behind the next step happens where it is safe, and never commits a torn snapshot."""
 
-import copy
-import pickle
 from functools import partial
 
 import lightning as L
 import pytest
 import torch
+from support.meddling import CHANGES, first_entry, moments, step_at_once
 from support.training import Training, assert_holds, copy_of_state, small_network
 from torch.utils.data import DataLoader
 
@@ -15,77 +14,6 @@ from ckptmgr import LibreCheckpoint, Run
 pytestmark = pytest.mark.filterwarnings("ignore")
 AVERAGE = {"ema", "ema-buffers"}
 BOTH = {*AVERAGE, "optimizer"}
-
-
-def moments(training):
-    return [entry["exp_avg"] for entry in training.optimizer.state.values()]
-
-
-def step_at_once(training):
-    for parameter in training.model.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    training.optimizer.step()
-    training.ema.update()
-
-
-def clip_weights(training):
-    for parameter in training.model.parameters():
-        parameter.data.clamp_(-0.01, 0.01)
-
-
-def reload_optimizer(training):
-    state = training.optimizer.state_dict()
-    training.optimizer.load_state_dict(state)
-    state["state"][0]["exp_avg"].data.zero_()
-
-
-def load_other_state(training):
-    other = Training()
-    other.step()
-    training.optimizer.load_state_dict(other.optimizer.state_dict())
-    step_at_once(training)
-
-
-def swap_in_average(training):
-    with training.ema.applied():
-        for parameter in training.model.parameters():
-            parameter.data.zero_()
-
-
-def zero_through(find):
-    """By way of NumPy, which leaves no trace in a tensor's version."""
-
-    def change(training):
-        for tensor in find(training):
-            tensor.numpy().fill(0)
-
-    return change
-
-
-def first_entry(training):
-    return training.optimizer.state[next(training.model.parameters())]
-
-
-CHANGES = {
-    "steps at once": step_at_once,
-    "clips weights": clip_weights,
-    "resets moments": zero_through(moments),
-    "resets one entry": zero_through(lambda t: first_entry(t).values()),
-    "resets by get": zero_through(lambda t: t.optimizer.state.get(next(t.model.parameters())).values()),
-    "resets by items": zero_through(lambda t: [entry["exp_avg"] for _, entry in t.optimizer.state.items()]),
-    "resets a shallow copy": zero_through(lambda t: [e["exp_avg"] for e in copy.copy(t.optimizer.state).values()]),
-    "resets a state dict": zero_through(lambda t: t.optimizer.state_dict()["state"][0].values()),
-    "replaces an entry": lambda t: first_entry(t).update(exp_avg=torch.ones(8, 4)),
-    "clears the state": lambda t: (t.optimizer.state.clear(), step_at_once(t)),
-    "pickles the optimizer": lambda t: (pickle.loads(pickle.dumps(t.optimizer.state)), step_at_once(t)),
-    "reloads the optimizer": reload_optimizer,
-    "loads another state": load_other_state,
-    "swaps in the average": swap_in_average,
-    "copies the average in": lambda t: t.model.load_state_dict(t.ema.state_dict()["ema"]),
-    "changes the average": zero_through(lambda t: t.ema.state_dict()["ema"].values()),
-    "loads an average": lambda t: t.ema.load_state_dict(Training().ema.state_dict()),
-    "resets the average": lambda t: (t.ema.reset(), t.ema.update()),
-}
 HOLDS = {
     "moments": lambda t: moments(t),
     "views": lambda t: [moment.view(-1) for moment in moments(t)],
@@ -137,6 +65,18 @@ def test_what_is_held_from_before_the_save_is_copied_at_once(tmp_path, held, hol
     training = Training()
     pending = save_and_change(training, tmp_path, held, overwrite, lambda: HOLDS[hold](training))
     assert pending == ({"optimizer"} if hold == "the average" else AVERAGE)
+
+
+def test_the_average_is_deferred_again_once_its_state_dict_is_let_go(tmp_path, held):
+    training = Training()
+    with training.manager(tmp_path) as manager:
+        training.step()
+        kept = training.ema.state_dict()["ema"]["0.weight"]
+        for pending in ({"optimizer"}, {"optimizer"}, BOTH):
+            kept = None if pending == BOTH else kept
+            manager.save()
+            assert held.pending() == pending
+            held.release()
 
 
 class Eager(torch.optim.SGD):

@@ -1,0 +1,122 @@
+"""A state larger than the budget is copied behind the next step too, as fast as the store makes room."""
+
+import threading
+
+import pytest
+from support.meddling import CHANGES
+from support.training import Training, assert_holds, small_network
+
+from ckptmgr import Run
+from ckptmgr.engine.snapshot import Snapshot
+from ckptmgr.storage import LocalStore
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+BUDGET = 600_000  # the weights fit, and the whole state does not
+
+
+class HeldWrites:
+    """No shard is written until the gate opens, which it does when somebody waits for the copy."""
+
+    def __init__(self):
+        self.gate, self.opens_for_waiters, self.error = threading.Event(), True, None
+
+
+@pytest.fixture
+def store(monkeypatch):
+    held, write, wait = HeldWrites(), LocalStore.write, Snapshot.wait_for_copy
+
+    def held_write(store, name, data):
+        if name.endswith(".safetensors"):
+            assert held.gate.wait(60)
+            if held.error:
+                raise held.error
+        write(store, name, data)
+
+    def opening_wait(snapshot):
+        if held.opens_for_waiters and uncopied(snapshot):
+            held.gate.set()
+        wait(snapshot)
+
+    monkeypatch.setattr(LocalStore, "write", held_write)
+    monkeypatch.setattr(Snapshot, "wait_for_copy", opening_wait)
+    yield held
+    held.gate.set()
+
+
+def uncopied(snapshot):
+    return [item for item in snapshot.shards if not item.copied.is_set()]
+
+
+def save_with_a_rest(training, manager):
+    training.step()
+    expected = training.state()
+    manager.save()
+    snapshot = manager._core.saver.save.snapshot
+    assert snapshot.streaming and uncopied(snapshot)
+    return expected
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_right_after_the_save_is_not_in_it(tmp_path, store, change):
+    training = Training(model=small_network(200))
+    with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        expected = save_with_a_rest(training, manager)
+        CHANGES[change](training)
+        store.gate.set()
+        manager.wait()
+        assert_holds(tmp_path, 1, expected)
+
+
+def test_a_store_that_fails_lets_the_step_go_on(tmp_path, store):
+    training, store.error = Training(model=small_network(200)), OSError("no space")
+    with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        save_with_a_rest(training, manager)
+        training.step()
+        manager._core.saver.save.wake.set()
+        assert manager._core.saver.save.done.wait(60)
+        store.error = None
+        store.gate.clear()
+        expected = save_with_a_rest(training, manager)  # the failure has not ended the overlap
+        store.gate.set()
+    assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [3]
+    assert_holds(tmp_path, 3, expected)
+
+
+def test_a_store_that_stalls_lets_the_step_go_on(tmp_path, store, monkeypatch):
+    monkeypatch.setattr("ckptmgr.manager.saver._STALL_SECONDS", 0.5)
+    training, store.opens_for_waiters = Training(model=small_network(200)), False
+    with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        save_with_a_rest(training, manager)
+        training.step()
+        assert "stalled" in manager._core.saver.save.snapshot.spoiled
+        store.gate.set()
+        monkeypatch.setattr("ckptmgr.manager.saver._STALL_SECONDS", 60)
+        expected = training.state()
+        manager.save()
+    assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [2]
+    assert_holds(tmp_path, 2, expected)
+
+
+def test_a_change_behind_our_back_drops_the_attempt_and_ends_the_overlap(tmp_path, store, caplog):
+    training = Training(model=small_network(200))
+    with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        save_with_a_rest(training, manager)
+        for entry in training.optimizer.state._state.values():
+            entry["exp_avg_sq"].zero_()
+        training.step()
+        expected = training.state()
+        manager.save()
+        assert not uncopied(manager._core.saver.save.snapshot)
+    assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [2]
+    assert_holds(tmp_path, 2, expected)
+    assert "was dropped" in caplog.text
+
+
+def test_a_forward_and_backward_pass_do_not_wait_for_the_store(tmp_path, store):
+    training = Training(model=small_network(200))
+    with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        save_with_a_rest(training, manager)
+        training.backward()
+        assert not store.gate.is_set()
+        training.optimizer.step()
+        assert store.gate.is_set()
