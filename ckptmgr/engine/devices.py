@@ -41,7 +41,8 @@ class SideStream:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        with torch.cuda.stream(self._stream):
+        # A new thread starts on device 0, and returning to its stream would make a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             copy_all(targets, sources, non_blocking=self._covers(sources))
         self._stream.synchronize()
 
@@ -57,7 +58,7 @@ class SideStream:
         if room < 2 * size + _HEADROOM or not self._covers(tensors.values()):
             return None
         # Allocated under this stream, the copies take no block that the training's allocator has cached.
-        with torch.cuda.stream(self._stream), torch.no_grad():
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream), torch.no_grad():
             try:
                 clones = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
             except torch.OutOfMemoryError:

@@ -84,6 +84,9 @@ def read_boxes(requests: Iterable[tuple[Stored, Box, Tensor]]) -> None:
         else:
             copy_all([target], [stored[box.within(Box.whole(stored.shape))]])
     for origin, wanted in by_origin.items():
+        if torch.cuda.is_initialized():  # the threads that read know nothing of the work queued on the caller's stream
+            for device in {target.device for _, _, target in wanted if target.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
         origin.read(wanted)
 
 

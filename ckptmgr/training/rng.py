@@ -51,6 +51,7 @@ def restore(state: Mapping[str, Any]) -> None:
     device = torch.accelerator.current_accelerator(check_available=True)
     if device and state.get(device.type) is not None:
         if device.type == "cuda":
+            torch.cuda.init()  # or a seed that the script has queued would be applied after this
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
         else:
             torch.get_device_module(device).set_rng_state(state[device.type])

@@ -121,3 +121,16 @@ def test_a_model_on_several_devices_and_in_channels_last(tmp_path, overlap):
         for parameter in model.parameters():
             parameter.data.zero_()
     assert_same(dict(load(tmp_path)["model"]), expected)
+
+
+def test_a_restore_follows_the_work_queued_on_the_callers_stream(tmp_path):
+    model = nn.Embedding(100_000, 512, device="cuda")
+    expected = model.weight.detach().cpu()
+    with CheckpointManager(tmp_path, model=model) as manager:
+        manager.save()
+    with torch.cuda.stream(torch.cuda.Stream()), CheckpointManager(tmp_path, model=model) as manager:
+        keep_the_stream_busy()
+        model.weight.data.zero_()
+        manager.restore()
+    torch.cuda.synchronize()
+    assert_same(model.weight.detach().cpu(), expected)
