@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import re
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -47,12 +48,11 @@ def _peaks(name, scale, device, root):
     with tempfile.TemporaryDirectory(dir=root) as directory:
         with CheckpointManager(f"{directory}/imports", model=torch.nn.Linear(1, 1), optimizer=workload.optimizer):
             pass
-        return {
-            "state": workload.nbytes,
-            "saving": peak_growth(lambda: use(f"{directory}/whole", 2)),
-            "streaming": peak_growth(lambda: use(f"{directory}/streamed", 1, max_staging_bytes=_BUDGET)),
-            "restoring": peak_growth(lambda: use(f"{directory}/whole", 0)),
-        }
+        saving = peak_growth(lambda: use(f"{directory}/whole", 2))
+        restoring = peak_growth(lambda: use(f"{directory}/whole", 0))
+        shutil.rmtree(f"{directory}/whole")
+        streaming = peak_growth(lambda: use(f"{directory}/streamed", 1, max_staging_bytes=_BUDGET))
+    return {"state": workload.nbytes, "saving": saving, "streaming": streaming, "restoring": restoring}
 
 
 def peaks(*arguments):

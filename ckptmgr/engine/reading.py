@@ -23,7 +23,7 @@ from ckptmgr.run.records import CHUNK, TENSORS, File, parse
 from ckptmgr.storage import Bytes, LocalStore
 from ckptmgr.threads import pipeline
 
-_AHEAD_READS, _AHEAD_BYTES = 12, 200 << 20
+_MOST_BUFFERS, _BUFFERED_BYTES = 12, 200 << 20
 _MOST_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 _REQUEST_BYTES = 3 * CHUNK
 _BYTES_PER_BUFFER = 48 << 20  # fresh pages cost more than a short read from a disk
@@ -121,16 +121,12 @@ class Reader:
             for span in _spans(self.checkpoint.file(name), needs, CHUNK if is_local else _REQUEST_BYTES)
         ]
         sizes = [span.stop - span.start for span in spans]
-        self._bytes_read += sum(sizes)
-        ahead = min(_AHEAD_READS, 1 + self._bytes_read // _BYTES_PER_BUFFER) if is_local else store.threads
-        pipeline(
-            self._fetch,
-            self._land,
-            spans,
-            ahead=min(ahead, max(2, _AHEAD_BYTES // max(sizes, default=1))),
-            makers=min(ahead, _AHEAD_READS // 2) if is_local else ahead,
-            users=min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS),
-        )
+        self._bytes_read += sum(sizes)  # the buffers are kept, so many short reads count as one long one
+        buffers = min(_MOST_BUFFERS, 1 + self._bytes_read // _BYTES_PER_BUFFER) if is_local else store.threads
+        buffers = min(buffers, max(2, _BUFFERED_BYTES // max(sizes, default=1)))
+        readers = min(buffers, _MOST_BUFFERS // 2) if is_local else buffers
+        landers = min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS)
+        pipeline(self._fetch, self._land, spans, makers=readers, users=landers, ahead=buffers)
 
     def _locate(self, requests: Sequence[Request]) -> dict[str, list[_Need]]:
         needs: dict[str, list[_Need]] = defaultdict(list)
@@ -190,10 +186,13 @@ def _spans(file: File, needs: list[_Need], unit: int) -> Iterator[_Span]:
     group: list[_Need] = []
     start = reached = 0
     for need in sorted(_cut(needs, unit), key=attrgetter("first")):
-        if need.first >= reached and (not group or need.first >= reached + CHUNK or not reached % unit):
-            if group:
-                yield _Span(file, start, min(reached, file.size), group)
-            group, start = [], need.first // CHUNK * CHUNK
+        if need.first >= reached:  # it shares no chunk with the group
+            skips_a_chunk, is_full = need.first >= reached + CHUNK, reached % unit == 0
+            if group and (skips_a_chunk or is_full):
+                yield _Span(file, start, reached, group)
+                group = []
+            if not group:
+                start = need.first // CHUNK * CHUNK
         group.append(need)
         if need.last > reached:
             reached = -(-need.last // CHUNK) * CHUNK

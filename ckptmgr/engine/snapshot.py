@@ -17,6 +17,7 @@ from ckptmgr.engine.staging import Group, Staging
 from ckptmgr.engine.tensors import copy_all, copy_with_torch, local
 from ckptmgr.errors import CheckpointError
 
+Copy = Callable[[list[Tensor], list[Tensor]], None]
 _version_of = attrgetter("_version")
 
 
@@ -76,7 +77,7 @@ class Snapshot:
                 (later if group.deferred or cloned else self._now).append(item)
         self.shards = [*self._now, *later]
         self._later = deque(later)
-        self._in_background = threading.Lock()
+        self._taken, self._in_background = threading.Event(), threading.Lock()
         self._settled = not later
 
     @property
@@ -88,34 +89,29 @@ class Snapshot:
         copy = copy_all if alone or torch.get_num_threads() == 1 else copy_with_torch
         try:
             for item in self._now:
-                if self._has_room_for(item):
-                    self._copy(item, copy)
+                self._stage(item, copy)
         except BaseException as error:
             self.spoil(f"the copy was cut short by {type(error).__name__}")
             raise
-
-    def _has_room_for(self, item: Staged) -> bool:
-        if self.streaming and not self.spoiled:
-            try:
-                item.slot = self._free.get(timeout=self._patience)
-            except Empty:
-                self.spoil("the store stalled while the state was being streamed to it")
-            if item.slot and not self.spoiled:
-                item.shard.place(item.slot)
-        return not self.spoiled
+        self._taken.set()
 
     def spoil(self, reason: str, *, torn: bool = False) -> None:
         """Release whoever waits for this snapshot, in either direction."""
         if not self.spoiled:
             self.torn, self.spoiled = torn, reason
         self._free.put(memoryview(b""))
+        self._taken.set()
         for item in self.shards:
             item.copied.set()
 
+    def give_up_on_the_store(self) -> None:
+        """Spoil a snapshot whose copy cannot end until the store has made room."""
+        if self.streaming and not all(item.copied.is_set() for item in self.shards):
+            self.spoil("it was interrupted while the state was being streamed")
+
     def copy_deferred(self) -> None:
         """For the one background thread."""
-        for item in self._now[-1:]:  # the writer frees buffers in order, so they must be filled in order
-            item.copied.wait()
+        self._taken.wait()  # the writer frees buffers in order, so they must be filled in order
         with self._in_background:
             self._copy_what_is_left()
 
@@ -126,8 +122,7 @@ class Snapshot:
             except IndexError:
                 return
             try:
-                if self._has_room_for(item):
-                    self._copy(item)
+                self._stage(item, copy_all)
             except BaseException as error:
                 self.spoil(f"{type(error).__name__} while it was being copied: {error}", torn=True)
                 if not isinstance(error, Exception):
@@ -135,19 +130,36 @@ class Snapshot:
 
     def wait_for_copy(self) -> None:
         """Call before changing a deferred tensor. The caller joins in, unless the shards must take turns."""
-        if self._settled:
+        if self._settled or not self._taken.is_set():  # a signal handler may call in the middle of `take`
             return
         began = time.perf_counter()
-        if not self.streaming:
-            self._copy_what_is_left()
-        with self._in_background:  # even a spoiled copy must end, or it would run into the next snapshot
-            self._copy_what_is_left()
-            self._settled = True
-        for item in self.shards if self.spoiled else ():  # or the next save would take them for the script's
-            item.shares = {}
+        try:
+            if not self.streaming:
+                self._copy_what_is_left()
+            with self._in_background:  # even a spoiled copy must end, or it would run into the next snapshot
+                self._copy_what_is_left()
+        except BaseException:
+            self.give_up_on_the_store()
+            raise
+        if self.spoiled:
+            for item in self.shards:
+                item.shares = {}  # or the next save would take these references for the script's
+        self._settled = True
         self.waited += time.perf_counter() - began
 
-    def _copy(self, item: Staged, copy: Callable[[list[Tensor], list[Tensor]], None] = copy_all) -> None:
+    def _stage(self, item: Staged, copy: Copy) -> None:
+        if self.streaming and not self.spoiled:
+            try:
+                item.slot = self._free.get(timeout=self._patience)
+            except Empty:
+                self.spoil("the store stalled while the state was being streamed to it")
+        if self.spoiled:
+            return
+        if item.slot is not None:
+            item.shard.place(item.slot)
+        self._copy(item, copy)
+
+    def _copy(self, item: Staged, copy: Copy) -> None:
         shard = item.shard
         (self._stream.copy if self._stream else copy)(shard.views, shard.sources(item.shares))
         if item.versions is not None and item.versions != item.present_versions():

@@ -150,16 +150,16 @@ class Staging:
         size = max(padded(shard.size) for layout in self.layouts.values() for shard in layout.shards)
         if self._ring is None or len(self._ring.data) < size:
             self._ring = None
-            self._ring = HostBuffer(max(1, self.budget // size) * size, self._cuda, touch=touch)
+            self._ring = HostBuffer(max(1, self.budget // size) * size, self.cuda, touch=touch)
         ring = self._ring.data
         return [ring[start : start + size] for start in range(0, len(ring) - size + 1, size)]
 
     @property
-    def _cuda(self) -> torch.device | None:
+    def cuda(self) -> torch.device | None:
         return next((layout.cuda for layout in self.layouts.values() if layout.cuda), None)
 
     def side_stream(self) -> SideStream | None:
-        device = self._cuda
+        device = self.cuda
         if device and (self._stream is None or self._stream.device != device):
             self._stream = SideStream(device)
         return self._stream if device else None

@@ -34,7 +34,8 @@ class Tables:
         self._is_stored: list[bool] = []
         self._addresses: list[int] = []
         self._sharing: list[int] = []
-        self._by_address: dict[int, str] = {}
+        self._by_address: dict[int, str] | None = None
+        """None once the addresses or the form have changed."""
 
     def encode(self, candidates: Mapping[str, Any], pledges: Mapping[str, object]) -> Encoded:
         """Each of these, by path, that holds only tensors or dicts of them.
@@ -50,7 +51,7 @@ class Tables:
         tensors = list(chain.from_iterable(values for _, values in contents.values()))
         addresses = list(chain.from_iterable(look.addresses for look in self._looks.values()))
         if addresses != self._addresses:
-            self._addresses, self._sharing, self._by_address = addresses, _sharing(addresses), {}
+            self._addresses, self._sharing, self._by_address = addresses, _sharing(addresses), None
         first_of: dict[object, int] = {}
         ties = {i: first for i in self._sharing if (first := first_of.setdefault(view_of(tensors[i]), i)) != i}
         form = [(path, keys, self._looks[path].traits) for path, (keys, _) in contents.items()], ties
@@ -58,8 +59,8 @@ class Tables:
             encoder = Encoder()
             self._json = [msgspec.Raw(msgspec.json.encode(encoder.encode(candidates[path], path))) for path in contents]
             self._is_stored = [position not in ties for position in range(len(tensors))]
-            self._form, self._positions, self._by_address = form, dict(zip(encoder.tensors, count())), {}
-        if not self._by_address:
+            self._form, self._positions, self._by_address = form, dict(zip(encoder.tensors, count())), None
+        if self._by_address is None:
             self._by_address = dict(zip(compress(addresses, self._is_stored), self._positions, strict=True))
         json = {id(candidates[path]): json for path, json in zip(contents, self._json, strict=True)}
         stored = list(compress(tensors, self._is_stored)) if ties else tensors

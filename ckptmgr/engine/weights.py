@@ -1,6 +1,5 @@
 """A module's weights under plain names, whatever wrappers are around or inside it."""
 
-import functools
 import inspect
 import weakref
 from collections import OrderedDict
@@ -10,11 +9,11 @@ from itertools import filterfalse
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import LazyTensor, Loader
 from ckptmgr.engine.tensors import ORDINARY
+from ckptmgr.engine.walk import NamedModules, Walker
 from ckptmgr.errors import MismatchError, OptionError, listed
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -74,24 +73,16 @@ def _has_shape(value: object) -> bool:
     return type(value) in _SHAPED or (isinstance(value, Tensor) and not nn.parameter.is_lazy(value))
 
 
-class _StateDict(dict[str, Any]):
-    """What `Module.state_dict` needs of its destination, at less cost than an OrderedDict."""
-
-    def __init__(self) -> None:
-        self._metadata: dict[str, Any] = {}
-
-
 class Survey(NamedTuple):
     """What one walk over a model finds."""
 
     weights: dict[str, Any]
     parameters: dict[str, Tensor]
     """Those of the weights that are."""
-    modules: list[tuple[str, nn.Module]]
-    """As `named_modules` gives them, but a shared one may come under each of its names."""
+    modules: NamedModules
 
     @classmethod
-    def of(cls, weights: dict[str, Any], modules: list[tuple[str, nn.Module]]) -> "Survey":
+    def of(cls, weights: dict[str, Any], modules: NamedModules) -> "Survey":
         # isinstance alone would run Python for every buffer.
         parameters: dict[str, Tensor] = {
             name: value
@@ -109,7 +100,7 @@ class Weights:
         self._plain: list[str] = []
         self.is_wrapped = False
         """Whether the last state dict had names that are not plain."""
-        self._remembering = False
+        self._walker, self._remembering = Walker(), False
         self._remembered: Survey | None = None
         self._keeps_parameters = _accepts_keep_vars(model)
 
@@ -149,17 +140,16 @@ class Weights:
         return survey
 
     def _walk(self) -> Survey:
-        if not _is_stock(type(self.model), vars(self.model)):
+        if not self._walker.is_stock(type(self.model), vars(self.model)):
             return Survey.of(self.rename(self.raw()), list(self.model.named_modules()))
-        state, modules = _StateDict(), [("", self.model)]
-        _collect(vars(self.model), "", state, modules)
+        state, modules = self._walker.walk(self.model)
         return Survey.of(self.rename(state), modules)
 
     def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         if (keys := list(raw)) != self._keys:
             self._keys, self._plain = keys, [plain_name(self.model, key) for key in keys]
             self.is_wrapped = self._keys != self._plain
-        return dict(zip(self._plain, raw.values(), strict=True)) if self.is_wrapped else dict(raw)
+        return dict(zip(self._plain, raw.values(), strict=True))
 
     def plainly(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict that may have other keys than the module's, under plain names."""
@@ -214,55 +204,14 @@ class Weights:
         self.finish(state)
 
     def _custom_loaders(self) -> list[str]:
-        return [
-            name
-            for name, module in self.survey().modules
-            if any(_LOADING_HOOKS(vars(module))) or not _loads_as_stock(type(module))  # type: ignore[arg-type]
-        ]
+        modules = self.survey().modules
+        custom = set(filterfalse(_loads_as_stock, {type(module) for _, module in modules}))
+        return [name for name, module in modules if type(module) in custom or any(_LOADING_HOOKS(module.__dict__))]
 
 
-@functools.lru_cache(maxsize=1024)
 def _loads_as_stock(kind: type[nn.Module]) -> bool:
     from_torch = kind._load_from_state_dict.__module__.startswith("torch.nn.modules")
     return from_torch and kind.set_extra_state is nn.Module.set_extra_state
-
-
-def _is_stock(kind: type[nn.Module], own: dict[str, Any]) -> bool:
-    """Whether the state dict of a module with these attributes is just its parameters and persistent buffers."""
-    return _has_stock_methods(kind) and not (  # type: ignore[arg-type]
-        own["_state_dict_hooks"] or own["_state_dict_pre_hooks"] or "state_dict" in own or "_save_to_state_dict" in own
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_stock_methods(kind: type[nn.Module]) -> bool:
-    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
-    return not issubclass(kind, torch.jit.ScriptModule) and all(
-        getattr(kind, name) is getattr(nn.Module, name) for name in methods
-    )
-
-
-def _collect(own: dict[str, Any], prefix: str, state: dict[str, Any], modules: list[tuple[str, nn.Module]]) -> None:
-    """What `state_dict(keep_vars=True)` and `named_modules` give, in a third of their time."""
-    if own["_parameters"]:
-        for name, parameter in own["_parameters"].items():
-            if parameter is not None:
-                state[prefix + name] = parameter
-    if own["_buffers"]:
-        for name, buffer in own["_buffers"].items():
-            if buffer is not None and name not in own["_non_persistent_buffers_set"]:
-                state[prefix + name] = buffer
-    if not own["_modules"]:
-        return
-    for name, child in own["_modules"].items():
-        if child is None:
-            continue
-        if _is_stock(type(child), attributes := child.__dict__):
-            modules.append((path := prefix + name, child))
-            _collect(attributes, path + ".", state, modules)
-        else:
-            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=True)
-            modules += child.named_modules(prefix=prefix + name)
 
 
 def _refuse_flattened(model: nn.Module) -> None:

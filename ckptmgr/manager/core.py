@@ -238,6 +238,8 @@ class Checkpointer:
         """Plan and touch the buffers now, so that the first save is as quick as the others."""
         self._staging.plan(self.state.encode(self.state.tree())[1])
         self._warming = spawn(partial(self._staging.allocate, touch=True))
+        if self._staging.cuda:  # pinning would break a CUDA graph that the script captured meanwhile
+            self._warming.join()
 
     def save(self, reason: str, *, best: Best | None = None, must: bool = True) -> None:
         """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
@@ -261,13 +263,12 @@ class Checkpointer:
         self._owed, self._refused_step, self.unsaved, self.state.scored_buffers = None, None, False, {}
         self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
         try:
-            if guarded:
-                self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
             if snapshot.streaming:  # only the writer can make room
                 saver.submit(save)
-                snapshot.take()
-            else:
-                snapshot.take()
+            snapshot.take()
+            if guarded:
+                self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
+            if not snapshot.streaming:
                 saver.submit(save)
         finally:
             save.stall = time.perf_counter() - began
@@ -405,6 +406,8 @@ class Checkpointer:
 
     def _free_memory(self) -> None:
         self.saver.cancel()
+        if self.saver.save:
+            self.saver.save.snapshot.give_up_on_the_store()
         self._release_guards()
         if self.saver.save and self.saver.save.done.wait(1):
             self.saver.save = None

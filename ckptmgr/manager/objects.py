@@ -123,7 +123,8 @@ class Objects:
         state, where, loader = self._core.state, source.location, Loader(to_devices=True)
         stored, changed = self._check(source)
         weights = state.request_weights(stored, loader)
-        tree = state.request_training(stored, loader, where) | self._request_own(stored, loader)
+        tree = state.request_training(stored, loader, where, in_place=not settings.replaces_optimizer(changed))
+        tree |= self._request_own(stored, loader)
         loader.read()
         state.finish_weights(stored, weights)
         if odd := self._extra.keys() ^ {*stored.get("extra", {}), *stored.get("loop", {}).get("iterated", ())}:

@@ -287,7 +287,7 @@ class Saver:
             return
         self._error, self._failing_since = error, min(self._failing_since, time.monotonic())
         again = "" if self._is_fatal else " Nothing has been pruned, and it will be tried again."
-        log.error("The save of step %d failed: %s%s", save.standing.step, error, again)
+        log.error("The save of step %d failed: %s.%s", save.standing.step, str(error).removesuffix("."), again)
 
     def _should_retry(self, save: Save) -> bool:
         if self._is_fatal:

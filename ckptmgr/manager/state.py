@@ -203,11 +203,11 @@ class TrainingState:
         elif self.ema:
             self.ema.reset()
 
-    def request_training(self, tree: Tree, loader: Loader, where: str) -> Tree:
-        """Everything of the optimizers, which need not exist yet."""
+    def request_training(self, tree: Tree, loader: Loader, where: str, *, in_place: bool = True) -> Tree:
+        """Everything of the optimizers, which need not exist yet. `in_place`, their present state is overwritten."""
         parameters = self._parameters
         likes: list[Any] = [
-            tracked.likes(matched)
+            tracked.likes(matched, in_place=in_place)
             for tracked, matched in zip(self.optimizers, self.match(tree, where, whole=False), strict=False)
         ] or [
             {i: (parameters.get(name), {}) for i, name in enumerate(names) if name in parameters or name[:1] == "#"}
@@ -240,6 +240,8 @@ class TrainingState:
         self._matches = self.match(tree, where, whole=False)
         for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), self._matches, strict=False):
             tracked.load(stored, matched)
+            if not tracked.is_plain:
+                self.weights.look_again()
         self._load_settings(tree, changed, group_counts)
         for kind, objects, stored_states in (
             ("optimizer", self.optimizers, tree.get("optimizer")),
@@ -262,6 +264,7 @@ class TrainingState:
             tracked.load_groups(stored, matched, count)
         for scheduler, state in zip(self.schedulers, tree.get("scheduler", []), strict=False):
             scheduler.load_state_dict(state)
+            self.weights.look_again()
         if self.scaler is not None and tree.get("scaler"):
             self.scaler.load_state_dict(tree["scaler"])
 

@@ -26,8 +26,9 @@ def capture(model: nn.Module, named_modules: Iterable[tuple[str, nn.Module]]) ->
 def restore_modes(model: nn.Module, state: Mapping[str, Any]) -> None:
     evaluating = {plain_name(model, name) for name in state["eval"]}
     for name, module in model.named_modules():
-        if module.training == (plain_name(model, name) in evaluating):  # a module is slow to take an attribute
-            module.training = not module.training
+        training = plain_name(model, name) not in evaluating
+        if module.training != training:  # a module is slow to take an attribute
+            module.training = training
 
 
 def frozen(model: nn.Module) -> list[str]:

@@ -111,7 +111,7 @@ class Tracked:
         return {**Optimizer.state_dict(self.optimizer), "state": held}
 
     @property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         """Whether its state can be put in place directly, without the copies and casts of `load_state_dict`."""
         holder = self.holder
         own_code = type(holder).load_state_dict is not Optimizer.load_state_dict
@@ -130,7 +130,7 @@ class Tracked:
     ) -> dict[int, Tensor]:
         """The live parameter for each stored position. `known` holds the model's and this optimizer's, by name."""
         groups, live_groups = stored["param_groups"], self.optimizer.param_groups
-        if names is None or not self._is_plain or not any(name in known for name in names):
+        if names is None or not self.is_plain or not any(name in known for name in names):
             sizes, live_sizes = ([len(group["params"]) for group in side] for side in (groups, live_groups))
             if sizes != live_sizes:
                 raise MismatchError(
@@ -154,7 +154,7 @@ class Tracked:
 
     def load(self, stored: Mapping[str, Any], matched: Mapping[int, Tensor]) -> None:
         """Take the state of each parameter. `load_groups` takes the rest."""
-        if not self._is_plain:
+        if not self.is_plain:
             self.optimizer.load_state_dict(dict(stored))
             return
         held = self._held(matched)
@@ -187,9 +187,9 @@ class Tracked:
                 elif key not in EXECUTION:
                     groups[number][key] = value
 
-    def likes(self, matched: Mapping[int, Tensor]) -> dict[int, tuple[Tensor, dict[str, Any]]]:
+    def likes(self, matched: Mapping[int, Tensor], *, in_place: bool) -> dict[int, tuple[Tensor, dict[str, Any]]]:
         """For `request_state`: each parameter whose state this rank holds, and that state."""
-        state = self.holder.state if self._is_plain else {}
+        state = self.holder.state if in_place and self.is_plain else {}
         return {position: (parameter, state.get(parameter, {})) for position, parameter in self._held(matched).items()}
 
 

@@ -1,6 +1,8 @@
 """What is kept from one save to the next must never outlive the state that it describes."""
 
 import gc
+import time
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torchmetrics import MeanMetric
 
 from ckptmgr import EMA, CheckpointManager, load
 from ckptmgr.engine import staging, tree
+from ckptmgr.engine.tensors import TORCH_DTYPES, raw_bytes
 from ckptmgr.engine.weights import Weights
 
 
@@ -137,6 +140,7 @@ class Noted(nn.Linear):
 def test_the_quick_walk_gives_torchs_state_dict():
     hooked, metric, shared = nn.Linear(2, 2), MeanMetric(), nn.Linear(2, 2, bias=False)
     hooked.register_state_dict_post_hook(lambda module, state, prefix, metadata: state.__delitem__(f"{prefix}bias"))
+    hooked.register_state_dict_post_hook(lambda module, state, prefix, metadata: state.move_to_end(f"{prefix}weight"))
     metric.persistent(True)
     shared.register_buffer("passing", torch.ones(1), persistent=False)
     shared.register_module("absent", None)
@@ -147,3 +151,67 @@ def test_the_quick_walk_gives_torchs_state_dict():
     assert list(live) == list(expected)
     assert_same(live, dict(expected))
     assert Weights(model).survey().modules == list(model.named_modules(remove_duplicate=False))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_large_tensors_of_every_kind_are_copied_bit_for_bit(tmp_path, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    noise = torch.randint(256, (512, 1024), dtype=torch.uint8)
+    tensors = {name: (noise % 2 if name == "bool" else noise).clone().view(kind) for name, kind in TORCH_DTYPES.items()}
+    plain = torch.randn(512, 256, dtype=torch.complex64)
+    tensors |= {"transposed": plain.t(), "conjugate": plain.conj()}
+    with CheckpointManager(tmp_path, model=nn.Module(), extra=tensors) as manager:
+        manager.save()
+    for name, stored in load(tmp_path)["extra"].items():
+        assert raw_bytes(stored) == raw_bytes(tensors.pop(name)), name
+    assert not tensors
+
+
+def test_a_parametrized_model_is_not_kept_alive(tmp_path):
+    model = nn.Sequential(parametrizations.weight_norm(nn.Linear(2, 2)))
+    for _ in range(2):
+        with CheckpointManager(tmp_path, model=model) as manager:
+            manager.restore()
+            manager.save()
+    layer = weakref.ref(model[0])
+    del model, manager
+    deadline = time.monotonic() + 30  # the writer's thread may not have ended yet
+    while layer() is not None and time.monotonic() < deadline:
+        gc.collect()
+    assert layer() is None
+
+
+class Growing:
+    """Its loading replaces a parameter."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        self.model.b = nn.Parameter(self.model.b.detach().clone())
+
+
+@pytest.mark.parametrize("given_as", ["scheduler", "extra"])
+def test_a_restore_sees_a_parameter_that_loading_has_replaced(tmp_path, given_as):
+    for first in (True, False):
+        model = holder()
+        given = {"scheduler": Growing(model)} if given_as == "scheduler" else {"extra": {"growing": Growing(model)}}
+        with CheckpointManager(tmp_path, model=model, **given) as manager:
+            manager.restore()
+            if first:
+                model.b.requires_grad_(False)
+                manager.save()
+    assert not model.b.requires_grad
+
+
+def test_another_kind_of_optimizer_takes_nothing_of_the_stored_one(tmp_path):
+    training = Training()
+    with training.manager(tmp_path) as manager:
+        training.step()
+        manager.save()
+    other = Training(torch.optim.Adagrad)
+    with other.manager(tmp_path, allow_changes=True):
+        assert {float(entry["step"]) for entry in other.optimizer.state.values()} == {0}

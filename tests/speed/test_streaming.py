@@ -1,5 +1,6 @@
 """A state larger than the budget is copied behind the next step too, as fast as the store makes room."""
 
+import signal
 import threading
 
 import pytest
@@ -120,3 +121,47 @@ def test_a_forward_and_backward_pass_do_not_wait_for_the_store(tmp_path, store):
         assert not store.gate.is_set()
         training.optimizer.step()
         assert store.gate.is_set()
+
+
+def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, store):
+    training, store.opens_for_waiters = Training(model=small_network(200)), False
+    manager = training.manager(tmp_path, max_staging_bytes=BUDGET)
+    save_with_a_rest(training, manager)
+    training.backward()
+    handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2]).start()
+            training.optimizer.step()
+    finally:
+        signal.signal(signal.SIGUSR2, handler)
+    assert "interrupted" in manager._core.saver.save.snapshot.spoiled
+    store.gate.set()
+    manager.close()
+
+
+def test_a_handler_may_look_at_the_state_in_the_middle_of_a_save(tmp_path, monkeypatch):
+    training, copy = Training(model=small_network(200)), Snapshot._copy
+
+    def interrupted_copy(*given):
+        if threading.current_thread() is threading.main_thread():
+            training.state()
+        copy(*given)
+
+    with training.manager(tmp_path, max_staging_bytes=64 << 10) as manager:
+        training.step()
+        expected = training.state()
+        monkeypatch.setattr(Snapshot, "_copy", interrupted_copy)
+        manager.save()
+        assert not manager._core.saver.save.snapshot.spoiled
+        monkeypatch.undo()
+    assert_holds(tmp_path, 1, expected)
+
+
+def test_an_error_in_the_next_forward_pass_does_not_cost_the_save(tmp_path, store):
+    training = Training(model=small_network(200))
+    with pytest.raises(ZeroDivisionError), training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
+        expected = save_with_a_rest(training, manager)
+        threading.Timer(0.2, store.gate.set).start()
+        raise ZeroDivisionError
+    assert_holds(tmp_path, 1, expected)
