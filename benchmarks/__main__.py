@@ -27,7 +27,7 @@ def parse():
     add("--lines", nargs="+", choices=LINES, default=LINES, help="what to measure; by default everything")
     add("--workloads", nargs="+", choices=EVERY_WORKLOAD, help="by default the transformer and the detector")
     add("--ways", nargs="+", choices=saving.WAYS, help="by default the manager, the callback and every peer")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--scale", type=float, default=1, help="multiplies the size of each workload")
     add("--shapes", action="store_true", help=f"run these workloads instead: {', '.join(SHAPES)}")
     add("--linearity", action="store_true", help="only check the growth at ten times the size and the tensor count")
@@ -93,7 +93,7 @@ def measure(options):
     if memory:
         resources.print_memory(memory)
     if "idle" in options.lines:
-        overheads.print_idle_step(3 * options.rounds, options.directory)
+        overheads.print_idle_step(2 * options.rounds, options.directory)
     if "frozen" in options.lines:
         resources.print_frozen(options.scale, *where)
 
