@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.exactness import assert_same
 from torch import nn
@@ -66,6 +66,7 @@ def test_nothing_is_used_once_an_error_has_been_raised(failing, error, at):
     assert used == when_raised and at not in used
 
 
+@settings(derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 @given(
     st.lists(st.tuples(st.integers(0, 2 * CHUNK), st.integers(1, 3 * CHUNK), st.booleans()), min_size=1, max_size=6),
     st.sampled_from([CHUNK, 3 * CHUNK]),

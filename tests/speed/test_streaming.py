@@ -135,7 +135,7 @@ def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, stor
             training.optimizer.step()
     finally:
         signal.signal(signal.SIGUSR2, handler)
-    assert "interrupted" in manager._core.saver.save.snapshot.spoiled
+    assert "interrupt" in manager._core.saver.save.snapshot.spoiled.lower()  # worded by whichever thread was copying
     store.gate.set()
     manager.close()
 
