@@ -123,10 +123,11 @@ class Snapshot:
                 return
             try:
                 self._stage(item, copy_all)
-            except BaseException as error:
+            except Exception as error:
                 self.spoil(f"{type(error).__name__} while it was being copied: {error}", torn=True)
-                if not isinstance(error, Exception):
-                    raise
+            except BaseException:
+                self.spoil("it was interrupted while the state was being copied")
+                raise
 
     def wait_for_copy(self) -> None:
         """Call before changing a deferred tensor. The caller joins in, unless the shards must take turns."""

@@ -123,9 +123,12 @@ def test_a_forward_and_backward_pass_do_not_wait_for_the_store(tmp_path, store):
         assert store.gate.is_set()
 
 
-def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, store):
+@pytest.mark.parametrize("in_background", [True, False])
+def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, store, monkeypatch, in_background):
     training, store.opens_for_waiters = Training(model=small_network(200)), False
-    manager = training.manager(tmp_path, max_staging_bytes=BUDGET)
+    manager, copy_deferred = training.manager(tmp_path, max_staging_bytes=BUDGET), Snapshot.copy_deferred
+    if not in_background:  # the step then finds the copy not yet begun, and makes it itself
+        monkeypatch.setattr(Snapshot, "copy_deferred", lambda snapshot: store.gate.wait(60) and copy_deferred(snapshot))
     save_with_a_rest(training, manager)
     training.backward()
     handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
@@ -135,9 +138,10 @@ def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, stor
             training.optimizer.step()
     finally:
         signal.signal(signal.SIGUSR2, handler)
-    assert "interrupt" in manager._core.saver.save.snapshot.spoiled.lower()  # worded by whichever thread was copying
+    assert "interrupted" in manager._core.saver.save.snapshot.spoiled
     store.gate.set()
     manager.close()
+    assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [1]
 
 
 def test_a_handler_may_look_at_the_state_in_the_middle_of_a_save(tmp_path, monkeypatch):
