@@ -98,9 +98,7 @@ class Weights:
         self.model = model
         self._keys: list[str] = []
         self._plain: list[str] = []
-        self.is_wrapped = False
-        """Whether the last state dict had names that are not plain."""
-        self._walker, self._remembering = Walker(), False
+        self._remembering = False
         self._remembered: Survey | None = None
         self._keeps_parameters = _accepts_keep_vars(model)
 
@@ -118,13 +116,12 @@ class Weights:
     @contextmanager
     def unchanging(self) -> Iterator[None]:
         """For a block in which the model keeps its tensors, so that one walk over it serves all who ask."""
-        was_remembering, self._remembering = self._remembering, True
+        self._remembering = True
         try:
             yield
         finally:
-            self._remembering = was_remembering
-            if not was_remembering:
-                self.look_again()
+            self._remembering = False
+            self.look_again()
 
     def look_again(self) -> None:
         """Within `unchanging`, call this once the user's own code has run."""
@@ -140,16 +137,21 @@ class Weights:
         return survey
 
     def _walk(self) -> Survey:
-        if not self._walker.is_stock(type(self.model), vars(self.model)):
+        walker = Walker()
+        if not walker.is_stock(type(self.model), vars(self.model)):
             return Survey.of(self.rename(self.raw()), list(self.model.named_modules()))
-        state, modules = self._walker.walk(self.model)
+        state, modules = walker.walk(self.model)
         return Survey.of(self.rename(state), modules)
 
     def rename(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         if (keys := list(raw)) != self._keys:
             self._keys, self._plain = keys, [plain_name(self.model, key) for key in keys]
-            self.is_wrapped = self._keys != self._plain
         return dict(zip(self._plain, raw.values(), strict=True))
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the last state dict had names that are not plain."""
+        return self._keys != self._plain
 
     def plainly(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict that may have other keys than the module's, under plain names."""

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -82,3 +83,11 @@ def test_its_state_dict_loads_into_another():
 def test_bad_settings(settings):
     with pytest.raises(CheckpointError, match=next(iter(settings))):
         EMA(nn.Linear(1, 1), **settings)
+
+
+def test_an_average_can_be_pickled_for_a_spawned_process():
+    ema = pickle.loads(pickle.dumps(EMA(nn.Linear(2, 2), 0.5, 0)))
+    before = ema.model.weight.detach().clone()
+    ema.model.weight.data.zero_()
+    ema.update()
+    torch.testing.assert_close(ema.state_dict()["ema"]["weight"], before / 2)
