@@ -1,18 +1,25 @@
-# Each target makes or completes the environment in .venv with pip.
+# Each target makes or completes the environment in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+# uv installs torch's several GB in seconds. Without bytecode, each new process would compile torch again.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4
 
-.PHONY: demo test sweep lint bench
+.PHONY: demo test sweep omegaconf lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 -m "not sweep"
+	$(PYTEST) -m "not sweep"
 
 sweep: .venv/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 -m sweep
+	$(PYTEST) -m sweep
+
+# Hydra holds the tests' omegaconf at 2.3, so the newest lies in a folder of its own.
+omegaconf: .venv/.test
+	$(INSTALL) --no-deps --target .venv/omegaconf --group omegaconf
+	PYTHONPATH=$(CURDIR)/.venv/omegaconf $(PYTEST) -m "not sweep" -k "not hydra" $$(grep -rliE 'omegaconf|from_config' tests --include='test_*.py')
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
@@ -23,19 +30,16 @@ lint: .venv/.test .venv/.lint
 bench: .venv/.test .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/.base: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) "pip>=25.1"
-	$(PIP) torch==2.13.0
-	$(PIP) --editable .
-	touch $@
+$(BIN)/uv:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install --quiet uv
 
 # LibreYOLO judges what we write. Its own dependencies are not needed for that, and would replace torch.
-.venv/.test: .venv/.base
-	$(PIP) --editable ".[s3,plot]" --group test
-	$(PIP) --no-deps libreyolo==1.6.0
+.venv/.test: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[s3,plot]" --group test
+	$(INSTALL) --no-deps --group judge
 	touch $@
 
-.venv/.%: .venv/.base
-	$(PIP) --group $*
+.venv/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable . --group $*
 	touch $@

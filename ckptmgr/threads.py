@@ -5,13 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+def parallel_map[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
     """Map in order. After an error nothing new starts, and it is raised once the running calls have ended."""
     waiting = deque(enumerate(items))
     results: dict[int, Result] = {}
@@ -37,7 +33,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], thre
     return [results[position] for position in range(len(results))]
 
 
-def pipeline(
+def pipeline[Item, Result](
     make: Callable[[Item], Result],
     use: Callable[[Item, Result], object],
     items: Sequence[Item],

@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import os
 
 import pytest
@@ -13,6 +14,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
+# The fork server preloads a script's imports. Here the script is pytest, so each worker would import torch anew.
+multiprocessing.set_forkserver_preload(["ckptmgr.manager.loop", "lightning", "torchdata.stateful_dataloader"])
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from ckptmgr import __version__
 from ckptmgr.cli import copy, diff, ls, plot, prune, releasing, resume, show, verify
 from ckptmgr.cli.terminal import complain
 from ckptmgr.errors import CheckpointError, OptionError
+from ckptmgr.version import __version__
 
 
 class _Command(TyperCommand):

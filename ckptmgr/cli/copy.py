@@ -13,6 +13,7 @@ from ckptmgr.run import Checkpoint
 from ckptmgr.run.transfer import CopiedRun, copy_checkpoint, copy_run, file_size
 from ckptmgr.run.verifying import releases_in
 from ckptmgr.storage import Store, reporting
+lazy from ckptmgr.release.transfer import copy_planned, plan_copy
 
 
 def copy(
@@ -79,8 +80,6 @@ def copy(
 
 
 def _copy_files(source: Store, target: Store) -> list[int]:
-    from ckptmgr.release.transfer import copy_planned, plan_copy
-
     files = plan_copy(source, target)
     sizes = [file.size for file in files]
     with progress_bar("Copying and checking", 2 * sum(sizes)) as progress:

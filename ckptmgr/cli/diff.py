@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,10 +11,8 @@ from ckptmgr.cli import words
 from ckptmgr.cli.arguments import AllowPickle, Json, Storage, parse_which, store_at
 from ckptmgr.cli.sources import use
 from ckptmgr.cli.terminal import Styled, print_json, progress_bar, say, table
-
-if TYPE_CHECKING:
-    from ckptmgr.interop.comparing import Difference, Movement
-    from ckptmgr.interop.source import Source
+lazy from ckptmgr.interop.comparing import Difference, Movement, compare
+lazy from ckptmgr.interop.source import Source
 
 
 def diff(
@@ -47,7 +45,6 @@ def diff(
         use(store, lambda source: source, storage, allow_pickle, which)
         for store, which in zip(stores, whiches, strict=True)
     )
-    from ckptmgr.interop.comparing import compare
 
     with progress_bar("Comparing") as progress:
         difference = compare(first, second, live=live, progress=progress)
@@ -61,7 +58,7 @@ def diff(
     _print_movement(difference, top)
 
 
-def _print_json(a: "Source", b: "Source", difference: "Difference") -> None:
+def _print_json(a: Source, b: Source, difference: Difference) -> None:
     sides = {
         side: {"path": item.location, "step": item.standing.step, "metrics": item.standing.metrics}
         for side, item in (("a", a), ("b", b))
@@ -99,7 +96,7 @@ def _print_settings(changes: dict[str, dict[str, Any]]) -> None:
     _section("Settings", rows)
 
 
-def _print_structure(difference: "Difference", top: int) -> None:
+def _print_structure(difference: Difference, top: int) -> None:
     _section("Tensors only in A", [[("-", "red"), n, str(shape)] for n, shape in difference.removed.items()], top)
     _section("Tensors only in B", [[("+", "green"), n, str(shape)] for n, shape in difference.added.items()], top)
     _section("Reshaped", [[("~", "yellow"), n, f"{a} -> {b}"] for n, (a, b) in difference.reshaped.items()], top)
@@ -107,7 +104,7 @@ def _print_structure(difference: "Difference", top: int) -> None:
     _section("Cast", [[("~", "yellow"), words.counted(n, "tensor"), f"{a} -> {b}"] for (a, b), n in casts.items()])
 
 
-def _print_movement(difference: "Difference", top: int) -> None:
+def _print_movement(difference: Difference, top: int) -> None:
     moved, compared = difference.moved, words.counted(len(difference.compared), "tensor")
     say()
     if not moved:
@@ -116,7 +113,7 @@ def _print_movement(difference: "Difference", top: int) -> None:
     say((f"{len(moved):,} of {compared} moved", "bold"))
     furthest = max((item.relative for item in moved if math.isfinite(item.relative) and not item.is_integer), default=0)
 
-    def row(item: "Movement") -> list[Styled]:
+    def row(item: Movement) -> list[Styled]:
         if math.isfinite(item.relative):
             bar = "█" * math.ceil(20 * item.relative / furthest) if furthest and not item.is_integer else ""
             return [item.name, words.percent(item.relative), f"{item.largest:.3g}", (bar, "cyan")]

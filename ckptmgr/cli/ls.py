@@ -1,7 +1,7 @@
 """`ckptmgr ls`: a run's checkpoints, and why each is there."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -25,9 +25,7 @@ from ckptmgr.run.timeline import Timeline
 from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import LocalStore
 from ckptmgr.threads import parallel_map
-
-if TYPE_CHECKING:
-    from ckptmgr.interop.source import Source
+lazy from ckptmgr.interop.source import Source
 
 Entry = dict[str, Any]
 Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
@@ -101,7 +99,7 @@ def _entries(listing: Listing) -> list[Entry]:
     return [entry_of(item, reasons[item.order]) for item in listing.checkpoints if item.order not in gone]
 
 
-def _foreign_entries(source: "Source") -> list[Entry]:
+def _foreign_entries(source: Source) -> list[Entry]:
     best = source.open_best()
     entries = [_entry(best.standing, best.location, ["best"])] if best and best is not source else []
     return [*entries, _entry(source.standing, source.location, ["last", "best"] if best is source else ["last"])]

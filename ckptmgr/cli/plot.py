@@ -12,6 +12,7 @@ from ckptmgr.cli.terminal import say
 from ckptmgr.errors import CheckpointError, NotFoundError, OptionError
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import reporting
+lazy from ckptmgr.cli.chart import render
 
 
 def plot(
@@ -43,7 +44,6 @@ def plot(
         raise NotFoundError(f"{timeline.listing.store} has no scores or saves to draw yet.")
     if not find_spec("matplotlib"):
         raise CheckpointError("Drawing needs matplotlib. Install ckptmgr's extra [plot], or: pip install matplotlib")
-    from ckptmgr.cli.chart import render
 
     image = render(timeline, metric, image_format)
     with reporting(f"write {target}"):

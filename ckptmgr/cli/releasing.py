@@ -19,6 +19,9 @@ from ckptmgr.cli.arguments import (
 from ckptmgr.cli.sources import require
 from ckptmgr.cli.terminal import progress_bar, say
 from ckptmgr.errors import OptionError
+lazy from ckptmgr.config import read_metadata
+lazy from ckptmgr.release import averaging, publishing
+lazy from ckptmgr.release.convert import convert as convert_source
 
 Destination = Annotated[str | None, typer.Argument(metavar="[DEST]", hidden=True)]
 DType = Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="float16, bfloat16 or float32.")]
@@ -63,10 +66,9 @@ def publish(
     """
     origin, chosen = require(store_at(source, storage)), parse_which(which)
     options = _release_options(dtype, max_shard_size, metadata, files, storage)
-    from ckptmgr import release
 
     with progress_bar("Publishing") as progress:
-        place = release.publish(
+        place = publishing.publish(
             origin.url, destination, which=chosen, allow_pickle=allow_pickle, progress=progress, **options
         )
     _tell_scripts(place)
@@ -95,10 +97,9 @@ def average(
         raise OptionError("Give either --best K or --last K.")
     origin = read_run(store_at(run, storage)).store
     options = _release_options(dtype, max_shard_size, metadata, files, storage)
-    from ckptmgr import release
 
     with progress_bar("Averaging") as progress:
-        place = release.average(origin.url, destination, best=best, last=last, progress=progress, **options)
+        place = averaging.average(origin.url, destination, best=best, last=last, progress=progress, **options)
     _tell_scripts(place)
 
 
@@ -123,7 +124,6 @@ def convert(
     origin, target = require(store_at(source, storage)), store_at(destination, storage)
     chosen = parse_which(which)
     options: dict[str, Any] = {"metadata": _metadata(metadata), "storage_options": parse_storage(storage)}
-    from ckptmgr.release.convert import convert as convert_source
 
     with progress_bar("Converting", counting=False):
         place = convert_source(origin.url, target.url, which=chosen, allow_pickle=allow_pickle, **options)
@@ -150,6 +150,5 @@ def _release_options(
 def _metadata(items: list[str] | None) -> dict[str, Any] | None:
     if not items:
         return None
-    from ckptmgr.config import read_metadata
 
     return read_metadata(items)

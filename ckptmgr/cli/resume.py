@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import msgspec
 import typer
@@ -29,12 +29,10 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import WITHIN_A_STEP, Launch, Order
+from ckptmgr.run.records import Ending, Launch, Order, Reason
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
-
-if TYPE_CHECKING:
-    from ckptmgr.interop.source import Source
+lazy from ckptmgr.interop.source import Source
 
 
 def resume(
@@ -104,7 +102,7 @@ def _run_at(store: Store) -> Listing | None:
 def _announce(listing: Listing) -> Redirect:
     if listing.checkpoints or listing.unreadable:
         _say_resuming(listing, _newest_whole(listing))
-        if (ending := Timeline.read(listing).ending) and ending.reason == "finished":
+        if (ending := Timeline.read(listing).ending) and ending.reason == Ending.FINISHED:
             say("It has finished, and trains further only if its limit is raised.")
     else:
         say("Starting ", (words.place(listing.store), "bold"), " again: it has no checkpoint yet.")
@@ -125,7 +123,7 @@ def _newest_whole(listing: Listing) -> Checkpoint:
 
 
 def _preference(checkpoint: Checkpoint) -> tuple[bool, Order]:
-    return checkpoint.manifest.reason != WITHIN_A_STEP, checkpoint.order
+    return checkpoint.manifest.reason != Reason.WITHIN_A_STEP, checkpoint.order
 
 
 def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Redirect:
@@ -149,7 +147,7 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
 
 
 def _announce_foreign(store: Store, start: str | None, storage: str | None, allow_pickle: bool) -> Redirect:
-    def announce(source: "Source") -> None:
+    def announce(source: Source) -> None:
         if not source.resumable:
             raise CheckpointError(
                 f"{store} holds weights but no training state. Start a new run from it with the option init_from."

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -15,10 +15,9 @@ from ckptmgr.errors import listed
 from ckptmgr.run import Checkpoint
 from ckptmgr.run.history import read_starts
 from ckptmgr.storage import reporting
-
-if TYPE_CHECKING:
-    from ckptmgr.engine.lazy import Stored
-    from ckptmgr.interop.source import Source
+lazy from ckptmgr.engine.lazy import Stored
+lazy from ckptmgr.interop.inventory import dotted, dtype_name, settings, tensors_by_part
+lazy from ckptmgr.interop.source import Source
 
 Report = dict[str, Any]
 _MOST_SETTINGS = 40
@@ -42,7 +41,7 @@ def show(
       ckptmgr show last.ckpt --tensors
     """
 
-    def tell(opened: "Source") -> None:
+    def tell(opened: Source) -> None:
         report = _report(opened, tensors)
         if as_json:
             print_json(report)
@@ -52,13 +51,11 @@ def show(
     use(store_at(source, storage), tell, storage, allow_pickle, parse_which(which))
 
 
-def _report(source: "Source", with_tensors: bool) -> Report:
-    from ckptmgr.interop.inventory import dtype_name, settings, tensors_by_part
-
+def _report(source: Source, with_tensors: bool) -> Report:
     standing, parts = source.standing, tensors_by_part(source)
     seen: set[int] = set()
 
-    def measure(tensors: dict[str, "Stored"]) -> Report:
+    def measure(tensors: dict[str, Stored]) -> Report:
         own = list({id(tensor): tensor for tensor in tensors.values() if id(tensor) not in seen}.values())
         seen.update(map(id, own))
         dtypes = [name for name, _ in Counter(map(dtype_name, own)).most_common()]
@@ -103,9 +100,7 @@ def _origin(checkpoint: Checkpoint) -> Report:
     }
 
 
-def _print_report(source: "Source", report: Report) -> None:
-    from ckptmgr.interop.inventory import dotted
-
+def _print_report(source: Source, report: Report) -> None:
     say((words.place(source.location), "bold"))
     table(([(name, "dim"), fact] for name, fact in _facts(source, report).items() if fact), indent=2)
     say()
@@ -129,7 +124,7 @@ def _print_report(source: "Source", report: Report) -> None:
         table(lines, ["PART", "TENSOR", "SHAPE", "DTYPE"], indent=2)
 
 
-def _facts(source: "Source", report: Report) -> dict[str, Styled]:
+def _facts(source: Source, report: Report) -> dict[str, Styled]:
     standing, best = source.standing, source.standing.best
     scores = ", ".join(f"{name} {words.number(float(value))}" for name, value in standing.metrics.items())
     finished = f", {words.counted(standing.epoch + 1, 'epoch')} done" if standing.epoch >= 0 else ""

@@ -1,7 +1,6 @@
 """Telling our own runs and checkpoints from other sources, and opening any, which is where torch comes in."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
 
 from ckptmgr.cli.arguments import is_run, parse_storage, parse_which
 from ckptmgr.errors import NotFoundError, OptionError
@@ -10,11 +9,8 @@ from ckptmgr.run.listing import enclosing_checkpoint
 from ckptmgr.run.records import MANIFEST
 from ckptmgr.run.transfer import file_size
 from ckptmgr.storage import Store, reporting
-
-if TYPE_CHECKING:
-    from ckptmgr.interop.source import Source
-
-Result = TypeVar("Result")
+lazy from ckptmgr.interop.resolve import use_source
+lazy from ckptmgr.interop.source import Source
 
 
 def require(store: Store) -> Store:
@@ -39,14 +35,13 @@ def chosen(store: Store, which: str | None) -> Checkpoint | Listing | None:
     return found.select(parse_which(which)) if which and isinstance(found, Listing) else found
 
 
-def use(
+def use[Result](
     store: Store,
-    action: Callable[["Source"], Result],
+    action: Callable[[Source], Result],
     storage: str | None,
     allow_pickle: bool,
     which: str | int = "last",
 ) -> Result:
     require(store)
-    from ckptmgr.interop.resolve import use_source
 
     return use_source(store.url, action, which, storage_options=parse_storage(storage), allow_pickle=allow_pickle)

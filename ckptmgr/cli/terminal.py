@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+lazy from rich import progress
 
 from ckptmgr.log import printable
 from ckptmgr.redact import redact_text
@@ -74,7 +75,6 @@ def progress_bar(action: str, total: int | None = None, *, counting: bool = True
     if not sys.stderr.isatty():
         yield lambda _: None
         return
-    from rich import progress
 
     columns = [progress.BarColumn(), *([progress.DownloadColumn(), progress.TransferSpeedColumn()] if counting else [])]
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()

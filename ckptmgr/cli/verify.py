@@ -23,6 +23,7 @@ from ckptmgr.run.records import FILES, MANIFEST, TENSORS
 from ckptmgr.run.transfer import file_size
 from ckptmgr.run.verifying import Finding, checkpoint_damage, verify_run
 from ckptmgr.storage import Store
+lazy from ckptmgr.interop.verifying import verify_source
 
 
 def verify(
@@ -72,7 +73,6 @@ def _examine(store: Store, which: str | None, read: bool, storage: str | None, a
     refuse_directory_of_runs(store)
     if file_size(store) is None and {FILES, TENSORS} <= store.list().keys():
         return [Finding(store, [f"{store}/{MANIFEST} is missing"])]
-    from ckptmgr.interop.verifying import verify_source
 
     with progress_bar("Verifying") as progress:
         options = parse_storage(storage)

@@ -6,13 +6,10 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ckptmgr.redact import redact_command
 from ckptmgr.run.records import Standing
-
-if TYPE_CHECKING:
-    from ckptmgr.interop.source import Source
+lazy from ckptmgr.interop.source import Source
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -91,7 +88,7 @@ def value(setting: object, width: int = 80) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def summary(source: "Source", live: bool = False) -> str:
+def summary(source: Source, live: bool = False) -> str:
     """Where in training a source stands, or else what it is."""
     averaged = "ema" in source.tree and source.standing.weights == "ema" and not live
     return (position(source.standing) if source.resumable else source.kind) + (", averaged weights" if averaged else "")

@@ -10,23 +10,23 @@ class Box(NamedTuple):
     size: tuple[int, ...]
 
     @classmethod
-    def whole(cls, shape: tuple[int, ...]) -> "Box":
+    def whole(cls, shape: tuple[int, ...]) -> Box:
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def volume(self) -> int:
         return math.prod(self.size)
 
-    def overlap(self, other: "Box") -> "Box | None":
-        start = tuple(map(max, self.start, other.start))
+    def overlap(self, other: Box) -> Box | None:
+        start = tuple(map(max, self.start, other.start, strict=True))
         size = tuple(min(a + m, b + n) - s for a, m, b, n, s in zip(*self, *other, start, strict=True))
         return Box(start, size) if all(length > 0 for length in size) else None
 
-    def within(self, outer: "Box") -> tuple[slice, ...]:
+    def within(self, outer: Box) -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.start, strict=True))
 
-    def cut(self, limit: int) -> Iterator["Box"]:
+    def cut(self, limit: int) -> Iterator[Box]:
         """Consecutive boxes of about equal size, each of at most `limit` elements."""
         if self.volume <= limit:
             yield self

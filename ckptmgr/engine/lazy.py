@@ -23,7 +23,7 @@ ATOMS = frozenset({str, int, float, bool, type(None)})
 class LazyTensor(msgspec.Struct, eq=False, gc=False):
     """One object stands for one stored tensor, so tied names share it. Its origin must not hold on to it."""
 
-    origin: "Origin"
+    origin: Origin
     key: Any
     """Whatever `origin` finds it by."""
     dtype: torch.dtype

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from torch import Tensor
 from ckptmgr.engine.rendezvous import connect
 from ckptmgr.errors import CheckpointError, RankError, listed
 
-Value = TypeVar("Value")
-Reply = TypeVar("Reply")
 _TRAINING_TIMEOUT = 30 * 60.0  # torch's default: ranks may reach a step boundary far apart
 _LEAD_TIMEOUT = 24 * 3600.0  # rank 0 may be publishing or fetching a large model
 _HEAD = 256
@@ -23,7 +21,7 @@ _HEAD = 256
 _WISHES = 8
 _ON_EVERY_RANK = "Call save, wait, publish and close on every rank, and so too report within an epoch."
 # If one were garbage, a forked loader worker might collect it, and wait for ever for threads that it does not have.
-_open_channels: set["Channel"] = set()
+_open_channels: set[Channel] = set()
 
 
 class Channel:
@@ -37,7 +35,7 @@ class Channel:
         if group is not None:
             _open_channels.add(self)
 
-    def exchange(
+    def exchange[Value, Reply](
         self, value: Value, decide: Callable[[list[Value]], list[Reply]], *, timeout: float | None = None
     ) -> Reply:
         """Rank 0 turns everyone's value into everyone's reply. What it raises, every rank raises."""
@@ -63,14 +61,14 @@ class Channel:
         self._send({rank: replies[rank] for rank in others})  # the next exchange finds whoever has gone meanwhile
         return replies[0]
 
-    def agree(self, value: Value, decide: Callable[[list[Value]], Reply]) -> Reply:
+    def agree[Value, Reply](self, value: Value, decide: Callable[[list[Value]], Reply]) -> Reply:
         return self.exchange(value, lambda values: [decide(values)] * self.size)
 
-    def lead(self, action: Callable[[], Reply]) -> Reply:
+    def lead[Reply](self, action: Callable[[], Reply]) -> Reply:
         """Act on rank 0 alone, and give every rank the result."""
         return self.exchange(None, lambda _: [action()] * self.size, timeout=_LEAD_TIMEOUT)
 
-    def together(self, action: Callable[[], Reply]) -> Reply:
+    def together[Reply](self, action: Callable[[], Reply]) -> Reply:
         """Act on every rank. If one raises, all raise an error of the same kind."""
         if self.size == 1:
             return action()
@@ -175,7 +173,9 @@ class Ranks:
         """`write_timeout` is how long a rank's writer waits for the others'. Without it, act as a process alone."""
         many = write_timeout and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         timeouts = (_TRAINING_TIMEOUT, write_timeout or 0, _TRAINING_TIMEOUT)
-        self.training, self.writing, self._votes = map(Channel, connect(*timeouts) if many else [None] * 3, timeouts)
+        self.training, self.writing, self._votes = map(
+            Channel, connect(*timeouts) if many else [None] * 3, timeouts, strict=True
+        )
         self.rank, self.size = self.training.rank, self.training.size
         self._ballot: tuple[Any, Tensor] | None = None
         self._tally = [0] * _WISHES

@@ -83,7 +83,7 @@ def _self_contained(config: DictConfig | ListConfig) -> Any:
         try:
             for key in match[1].split("."):
                 node = node[int(key) if isinstance(node, list) else key]
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             return match[0]
         return _clean(fill(node, depth + 1), is_secret_name(match[1]), ())
 

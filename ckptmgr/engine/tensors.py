@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+lazy from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from ckptmgr.engine.boxes import Box
 from ckptmgr.errors import UnstorableError
@@ -47,8 +48,6 @@ def local_box(tensor: Tensor) -> Box:
 
 @functools.lru_cache(maxsize=4096)
 def _box_of(spec: Any) -> Box:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     if any(placement.is_partial() for placement in spec.placements):
         raise UnstorableError("A DTensor with a Partial placement cannot be saved. Redistribute it first.")
     dims = [getattr(placement, "dim", None) for placement in spec.placements]

@@ -22,7 +22,7 @@ _SHAPED = (LazyTensor, *ORDINARY)
 _LOADING_HOOKS = itemgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
-before_loading: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
+before_loading: weakref.WeakKeyDictionary[nn.Module, Callable[[], None]] = weakref.WeakKeyDictionary()
 """For a model that a manager is saving, what to call before other weights are loaded into it."""
 
 
@@ -82,7 +82,7 @@ class Survey(NamedTuple):
     modules: NamedModules
 
     @classmethod
-    def of(cls, weights: dict[str, Any], modules: NamedModules) -> "Survey":
+    def of(cls, weights: dict[str, Any], modules: NamedModules) -> Survey:
         # isinstance alone would run Python for every buffer.
         parameters: dict[str, Tensor] = {
             name: value

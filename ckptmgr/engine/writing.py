@@ -112,7 +112,7 @@ def reuse_file(file: File, earlier: Earlier, directory: Store, scratch: Scratch)
         if isinstance(directory, LocalStore) and not _is_intact(file, earlier.store, scratch):
             return False
         directory.duplicate(file.name, earlier.store)
-    except (OSError, NotImplementedError):  # it is gone, or the store cannot link or copy
+    except OSError, NotImplementedError:  # it is gone, or the store cannot link or copy
         return False
     return True
 

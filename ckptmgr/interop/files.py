@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -23,7 +23,6 @@ _IMPOSTORS = {
     ),
     rb"<(\?xml|Error>)": f"is an XML page, probably a server's error saved in place of the file. {_AGAIN}",
 }
-Record = TypeVar("Record")
 
 
 class ForeignFile:
@@ -32,7 +31,7 @@ class ForeignFile:
         self._whole: Bytes | None = None
 
     @classmethod
-    def at(cls, place: Store) -> "ForeignFile | None":
+    def at(cls, place: Store) -> ForeignFile | None:
         """None if there is a directory, or nothing. The parent is not listed, which a web server would not allow."""
         directory, name = place.split()
         with reporting(f"read {place}"):
@@ -42,7 +41,7 @@ class ForeignFile:
     def __str__(self) -> str:
         return str(self.directory / self.name)
 
-    def beside(self, name: str) -> "ForeignFile | None":
+    def beside(self, name: str) -> ForeignFile | None:
         return self if name == self.name else ForeignFile.at(self.directory / name)
 
     def read(self, start: int, stop: int, scratch: memoryview | None = None) -> Bytes:
@@ -93,7 +92,7 @@ class ForeignFile:
         except UnicodeDecodeError as error:
             raise DamagedError(f"{self} is not UTF-8 text: {error}") from None
 
-    def json(self, kind: type[Record]) -> Record:
+    def json[Record](self, kind: type[Record]) -> Record:
         return parse(msgspec.Raw(self.text()), kind, str(self))
 
 

@@ -23,7 +23,7 @@ class Folder:
     opener: Opener
 
     @classmethod
-    def find(cls, store: Store, sizes: Sizes, opener: Opener) -> "Folder | None":
+    def find(cls, store: Store, sizes: Sizes, opener: Opener) -> Folder | None:
         if names := sorted(filter(_OF_A_RUN.fullmatch, sizes)):
             return cls(store, names, opener)
         for name in _SUBDIRECTORIES:

@@ -10,7 +10,7 @@ from ckptmgr.log import log
 from ckptmgr.run import Checkpoint
 from ckptmgr.run.copying import copy_files
 from ckptmgr.run.listing import checkpoint_name
-from ckptmgr.run.records import Best, Order
+from ckptmgr.run.records import Best, Order, Reason
 from ckptmgr.run.writer import RunWriter, write_file_table
 from ckptmgr.storage import reporting
 
@@ -55,5 +55,5 @@ def _commit(source: Source, writer: RunWriter, order: Order, best: Best | None) 
             files = write_tree(materialize(source.tree), directory).files
             stored = {"files": write_file_table(directory, files), "size": sum(file.size for file in files)}
             stored["parent"] = None
-        manifest = writer.manifest(source.standing, name=name, order=order, reason="import", best=best, **stored)
+        manifest = writer.manifest(source.standing, name=name, order=order, reason=Reason.IMPORT, best=best, **stored)
         return writer.commit(manifest)

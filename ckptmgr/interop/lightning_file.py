@@ -55,7 +55,7 @@ def _finished_epochs(values: dict[str, Any]) -> int:
         epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
         at_its_end = batches["is_last_batch"] and epochs["started"] > epochs["processed"]
         return int(epochs["processed"] + at_its_end)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         return whole(values.get("epoch")) or 0  # before 1.6, the epoch to start with
 
 

@@ -1,7 +1,7 @@
 """`load` and `load_weights`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -12,8 +12,6 @@ from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.interop.states import under_live_names
 from ckptmgr.storage import StorageOptions
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def load(
@@ -37,7 +35,7 @@ def load(
     return use_source(source, read, which, storage_options=storage_options, allow_pickle=allow_pickle)
 
 
-def load_weights(
+def load_weights[Model: nn.Module](
     model: Model,
     source: SourceLike,
     which: str | int = "release",

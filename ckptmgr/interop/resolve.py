@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -22,11 +21,10 @@ from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import Location, StorageOptions, Store, open_store
 
 SourceLike = Location | Run | Checkpoint
-Result = TypeVar("Result")
 Candidate = Callable[[], Source]
 
 
-def use_source(
+def use_source[Result](
     source: SourceLike,
     action: Callable[[Source], Result],
     which: str | int = "last",

@@ -57,7 +57,7 @@ class Source:
     resumable: bool = False
     checkpoint: Checkpoint | None = None
     """Set for our own format."""
-    open_best: Callable[[], "Source | None"] = lambda: None
+    open_best: Callable[[], Source | None] = lambda: None
     """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
     widen: Callable[[], None] = lambda: None
     """If `tree` is one rank's, adds to it what only the other ranks held."""

@@ -39,7 +39,7 @@ class _Chosen(str):
 
     word: str
 
-    def __new__(cls, path: str, word: str) -> "_Chosen":
+    def __new__(cls, path: str, word: str) -> _Chosen:
         chosen = super().__new__(cls, path)
         chosen.word = word
         return chosen
@@ -77,7 +77,7 @@ class LibreCheckpoint(ModelCheckpoint):
         self.dirpath = self._run = self._intent.directory(self.options)
 
     @classmethod
-    def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> "LibreCheckpoint":
+    def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> LibreCheckpoint:
         """From a YAML file, a dict or a DictConfig, with overrides such as `"keep_last=5"`."""
         return cls(**{**read_config(config, overrides, callback=True), **arguments})
 

@@ -25,7 +25,7 @@ from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
-from ckptmgr.run.records import Weights
+from ckptmgr.run.records import Ending, Reason, Weights
 from ckptmgr.training import rng
 from ckptmgr.training.optimizers import Tracked
 
@@ -201,7 +201,7 @@ class Fit:
         if last and not (core.scores.unjudged and self._epoch_end_changes_weights()):
             return
         if internals.stopping and not last:
-            core.flush("end")
+            core.flush(Reason.END)
             self._over = True
             if postponed and not self._validated:
                 internals.validate_before_stopping()
@@ -268,7 +268,7 @@ class Fit:
     def _train_end(self, fire_hooks: Callable[[], None]) -> None:
         """Before the hooks, in which weight averaging overwrites the live weights, and scripts start a test."""
         if not self._over:
-            self.core.flush("end")
+            self.core.flush(Reason.END)
         self._announce()
         self.finish()
         fire_hooks()
@@ -297,7 +297,7 @@ class Fit:
             not self._over and 0 <= trainer.max_epochs <= trainer.current_epoch
         )
         interrupted = self._out_of_time and not complete
-        core.end("max_time" if interrupted else "finished" if complete else "stopped early")
+        core.end(Ending.MAX_TIME if interrupted else Ending.FINISHED if complete else Ending.STOPPED_EARLY)
         try:
             if self._callback.publish and not interrupted and core.saver.last:
                 core.publish()

@@ -3,7 +3,7 @@
 import inspect
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig, OmegaConf
@@ -18,10 +18,8 @@ from ckptmgr.lightning import private
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.storage import StorageOptions
 
-Module = TypeVar("Module", bound=LightningModule)
 
-
-def load_module(
+def load_module[Module: LightningModule](
     kind: type[Module],
     source: SourceLike,
     which: str | int = "release",

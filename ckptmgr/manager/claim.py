@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,12 +24,11 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
 from ckptmgr.run.launch import remember
 from ckptmgr.run.listing import enclosing_checkpoint, order_in_name
-from ckptmgr.run.records import MANIFEST, WITHIN_A_STEP, Event, Manifest, Order
+from ckptmgr.run.records import MANIFEST, Event, Manifest, Order, Reason
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import open_store, reporting
 from ckptmgr.threads import spawn
 
-Result = TypeVar("Result")
 _VISIBLE_SECONDS = 10
 _HISTORY_SECONDS = 30
 
@@ -114,7 +113,7 @@ class Claim:
             )
         return request
 
-    def restore(
+    def restore[Result](
         self,
         check: Callable[[Source], object],
         read: Callable[[Source], Result],
@@ -207,7 +206,7 @@ class Claim:
             return []
         for problem in problems:
             log.warning("%s. Using the checkpoint before.", problem)
-        return sorted(usable, key=lambda item: item.manifest.reason == WITHIN_A_STEP)
+        return sorted(usable, key=lambda item: item.manifest.reason == Reason.WITHIN_A_STEP)
 
     def begin(self, *, restored: bool) -> None:
         """Record where this writer starts. Until then nothing in the run has changed."""
@@ -271,5 +270,5 @@ class Claim:
 def _is_half_imported(listing: Listing) -> bool:
     """Whether the run holds only a source that was taken in, and not yet the best that was to follow it."""
     manifests = [item.manifest for item in listing.checkpoints]
-    waiting = [item for item in manifests if item.reason == "import" and item.best and item.best.order]
+    waiting = [item for item in manifests if item.reason == Reason.IMPORT and item.best and item.best.order]
     return bool(waiting) and waiting == manifests and listing.best is None

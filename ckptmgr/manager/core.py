@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -27,14 +27,12 @@ from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.release import huggingface, publish
-from ckptmgr.run.records import WITHIN_A_STEP, Best, Standing, Weights
+from ckptmgr.run.records import Best, Ending, Reason, Standing, Weights
 from ckptmgr.threads import spawn
 from ckptmgr.training import borrowing, rng
 from ckptmgr.training.guard import Guard
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.signals import StopSignals, overlook_dead_workers, requeue
-
-Result = TypeVar("Result")
 
 
 def join_ranks(options: Options) -> Ranks:
@@ -84,14 +82,14 @@ class Checkpointer:
         self._staging = Staging(ranks.training, options.max_staging_bytes)
         self._guards: list[Guard] = []
         self._warming: Any = None
-        self._owed: str | None = None
+        self._owed: Reason | None = None
         self._refused_step: int | None = None
         """The step of the newest save that a store in trouble kept from being captured."""
         self._counted_step = self._stream = 0
         self._has_average = self._resharded_between_passes = False
         self._saved_at = time.monotonic()
         self._ballot_is_stale = False
-        self._ended: str | None = None
+        self._ended: Ending | None = None
         try:
             self.claim = Claim(target, options, ranks.training)
         except BaseException:
@@ -110,7 +108,7 @@ class Checkpointer:
 
         self.before_update, self._wait_for_copy = before_update, wait_for_copy
 
-    def restore(self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
+    def restore[Result](self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
         """See `Claim.restore`."""
 
         def read_and_note(source: Source) -> Result:
@@ -150,7 +148,7 @@ class Checkpointer:
                         "Not bit for bit: the world size went from %d to %d. The data goes on with a new pass.",
                         *(parent.manifest.world_size, self.ranks.size),
                     )
-                if parent.manifest.reason == WITHIN_A_STEP:
+                if parent.manifest.reason == Reason.WITHIN_A_STEP:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
@@ -183,7 +181,7 @@ class Checkpointer:
         """`epoch` is the one that has just ended."""
         self._count_steps()
         if final or (self.options.every_epochs and (self.epoch + 1) % self.options.every_epochs == 0):
-            self._owed = "end" if final else "epoch"
+            self._owed = Reason.END if final else Reason.EPOCH
         self._boundary(self._judge(self.epoch + 1), due=self._owed is not None, must=final)
         self.require_monitor()
 
@@ -192,7 +190,7 @@ class Checkpointer:
         step, before, self._counted_step = self.step, self._counted_step, self.step
         for every in (self.options.every_steps, self.options.keep_every_steps):
             if every and step // every > before // every:
-                self._owed = "step"
+                self._owed = Reason.STEP
                 return True
         return False
 
@@ -218,20 +216,20 @@ class Checkpointer:
         if self._ballot_is_stale:  # it was cast before the last save
             overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
         if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
-            self._owed, must = "signal", True
+            self._owed, must = Reason.SIGNAL, True
         elif signal:
             self._stop(signal, best)
         if hopeless:
             raise saver.error()
         if not busy and (lost or overdue_anywhere):
-            self._owed = self._owed or ("retry" if lost else "clock")
+            self._owed = self._owed or (Reason.RETRY if lost else Reason.CLOCK)
         if best or must or due or (self._owed and not busy and not may_wait):
-            self.save(self._owed or "best", best=best, must=must)
+            self.save(self._owed or Reason.BEST, best=best, must=must)
 
     def _save_best_within_a_step(self) -> None:
         if best := self._judge(self.epoch + 2):
-            self.save(WITHIN_A_STEP, best=best)
-            self._owed, self.unsaved = "step", True
+            self.save(Reason.WITHIN_A_STEP, best=best)
+            self._owed, self.unsaved = Reason.STEP, True
 
     @collector_paused()
     def _warm(self) -> None:
@@ -241,7 +239,7 @@ class Checkpointer:
         if self._staging.cuda:  # pinning would break a CUDA graph that the script captured meanwhile
             self._warming.join()
 
-    def save(self, reason: str, *, best: Best | None = None, must: bool = True) -> None:
+    def save(self, reason: Reason, *, best: Best | None = None, must: bool = True) -> None:
         """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
         began = time.perf_counter()
         channel, saver = self.ranks.training, self.saver
@@ -273,12 +271,12 @@ class Checkpointer:
         finally:
             save.stall = time.perf_counter() - began
             save.taken.set()
-        if best and reason != "retry" and channel.agree(snapshot.streaming, any):
+        if best and reason != Reason.RETRY and channel.agree(snapshot.streaming, any):
             with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
                 self.wait()
 
     @collector_paused()
-    def _snapshot(self, reason: str, *, best: bool) -> tuple[Snapshot, bool]:
+    def _snapshot(self, reason: Reason, *, best: bool) -> tuple[Snapshot, bool]:
         """Also says whether the optimizers' state is left to the background, and so needs a guard."""
         overlap = self.options.overlap
         if overlap is None:  # the copy behind a device's next step is on by request only
@@ -286,7 +284,7 @@ class Checkpointer:
         overlap = overlap and not self.saver.torn
 
         def encode() -> Any:
-            tree = self.state.tree(as_scored=reason == WITHIN_A_STEP)
+            tree = self.state.tree(as_scored=reason == Reason.WITHIN_A_STEP)
             tree["loop"] |= {"loaders": self.loaders.state(), "borrowed_best": self.scores.borrowed}
             tree["loop"]["open_iterators"] = self.loaders.open_iterators()
             tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture(), settings=self.settings))
@@ -309,7 +307,7 @@ class Checkpointer:
         while self._guards:
             self._guards.pop().release()
 
-    def save_now(self, reason: str, *, may_stop: bool) -> None:
+    def save_now(self, reason: Reason, *, may_stop: bool) -> None:
         """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
         best = self._judge(self.epoch + 1)
         if may_stop and (signal := self.ranks.training.agree(self.signals.received, max)):
@@ -322,14 +320,14 @@ class Checkpointer:
 
     def save_best(self) -> None:
         if self.scores.unjudged and (best := self._judge(self.epoch + 1)):
-            self.save("best", best=best)
+            self.save(Reason.BEST, best=best)
 
     def require_monitor(self, *, final: bool = False) -> None:
         if complaint := self.scores.complaint(final=final):
-            self.flush("monitor")
+            self.flush(Reason.MONITOR)
             raise OptionError(f"{complaint} The run is saved: correct the name and start it again.")
 
-    def flush(self, reason: str, best: Best | None = None) -> None:
+    def flush(self, reason: Reason, best: Best | None = None) -> None:
         """Make the present state durable."""
         best = best or self._judge(self.epoch + 1)
         if best or self.unsaved or self._owed or self._is_lost():
@@ -346,7 +344,7 @@ class Checkpointer:
         lost = saver.save if saver.lost else None
         step = self._refused_step if self._refused_step is not None else lost.standing.step if lost else None
         if step == self.step and not (lost and channel.agree(saver.torn, any)):  # the unsaved state is still here
-            self.save(self._owed or "retry", best=lost.best if lost and lost.standing.step == step else None)
+            self.save(self._owed or Reason.RETRY, best=lost.best if lost and lost.standing.step == step else None)
             channel.together(saver.drain)
         if saver.lost or self._refused_step is not None:
             raise saver.error()
@@ -355,11 +353,11 @@ class Checkpointer:
         overlook_dead_workers()
         self.signals.received = signal
         self.unsaved = True
-        self.flush("signal", best)
-        self.end("signal")
+        self.flush(Reason.SIGNAL, best)
+        self.end(Ending.SIGNAL)
         self.close()
 
-    def end(self, reason: str | None) -> None:
+    def end(self, reason: Ending | None) -> None:
         self._ended = reason
 
     def publish(self, destination: Any = None, **options: Any) -> str:
@@ -385,12 +383,14 @@ class Checkpointer:
                 return
             signal = self.ranks.training.agree(self.signals.received, max)
             self.wait()
-            self.claim.record_end(self._ended or ("signal" if signal else "closed"), self.step, self.scores.events)
+            self.claim.record_end(
+                self._ended or (Ending.SIGNAL if signal else Ending.CLOSED), self.step, self.scores.events
+            )
             self.ranks.training.lead(self.claim.drain_mirror)
-            if signal and signal == self.signals.requeue_on and self._ended in (None, "signal"):
+            if signal and signal == self.signals.requeue_on and self._ended in (None, Ending.SIGNAL):
                 self.ranks.training.lead(requeue)
         if signal:
-            if not self.ranks.rank and self._ended != "finished":
+            if not self.ranks.rank and self._ended != Ending.FINISHED:
                 where = shlex.quote(str(self.claim.store))
                 log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", self.step, where)
             raise SystemExit(128 + signal)
@@ -399,7 +399,7 @@ class Checkpointer:
         try:
             if not self.saver.hopeless:
                 self.saver.drain()
-                self.claim.record_end("error", self.step, self.scores.events)
+                self.claim.record_end(Ending.ERROR, self.step, self.scores.events)
                 self.claim.drain_mirror()
         except CheckpointError as error:
             log.error("%s", error)

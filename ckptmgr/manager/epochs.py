@@ -14,6 +14,7 @@ from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.manager.leaving import Leaving
 from ckptmgr.manager.objects import Objects, Restored
+from ckptmgr.run.records import Ending
 from ckptmgr.training import rng
 from ckptmgr.training.cursor import Cursor
 from ckptmgr.training.loaders import is_ordinary, length
@@ -141,7 +142,7 @@ class Epochs:
         self._counted_by_epochs = False
         core.require_monitor(final=True)
         core.wait()  # a script may end without close(), and must still hear of a failure
-        core.end("finished")
+        core.end(Ending.FINISHED)
         core.signals.stop_listening()
 
     def _start(self, number: int) -> None:

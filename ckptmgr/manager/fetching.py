@@ -8,7 +8,7 @@ from ckptmgr.manager.mirror import Mirror
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
 from ckptmgr.run.listing import counts
-from ckptmgr.run.records import WITHIN_A_STEP, Manifest, Order, seal
+from ckptmgr.run.records import Manifest, Order, Reason, seal
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import reporting
 
@@ -42,7 +42,7 @@ def fetch_missing(mirror: Mirror, writer: RunWriter, start: str | int) -> None:
             problems.append(str(error))
         return checkpoint.order in present
 
-    any(pull(item) and not item.diverged and item.manifest.reason != WITHIN_A_STEP for item in newer)
+    any(pull(item) and not item.diverged and item.manifest.reason != Reason.WITHIN_A_STEP for item in newer)
     for item in filter(None, [remote.best, *asked]):
         pull(item)
     if problems and not present:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -21,7 +21,7 @@ from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Intent
 from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint
-from ckptmgr.run.records import Weights
+from ckptmgr.run.records import Reason, Weights
 from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import Location
 from ckptmgr.training import extra as extras
@@ -29,8 +29,6 @@ from ckptmgr.training.cursor import is_stateful
 from ckptmgr.training.ema import EMA
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.optimizers import Tracked
-
-Batch = TypeVar("Batch")
 
 
 class CheckpointManager:
@@ -65,14 +63,14 @@ class CheckpointManager:
         self._begun = False
 
     @classmethod
-    def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> "CheckpointManager":
+    def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> CheckpointManager:
         """From a YAML file, a dict or a DictConfig, with overrides such as `"keep_last=5"`."""
         arguments = {**read_config(config, overrides), **arguments}
         if not arguments.get("directory"):
             raise OptionError("The config names no directory. Add one to it, or give directory=.")
         return cls(**arguments)
 
-    def __enter__(self) -> "CheckpointManager":
+    def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(
@@ -130,7 +128,7 @@ class CheckpointManager:
         self.restore()
         return self._epochs.epochs(count)
 
-    def batches(self, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
+    def batches[Batch](self, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
         """`enumerate(loader)`, from where the run stopped. There is a boundary after each batch that made a step."""
         self.restore()
         return self._epochs.batches(loader)
@@ -168,7 +166,7 @@ class CheckpointManager:
             core.report(metrics, self._held_weights())
         self._epochs.count_epoch_if_done()
         # A boundary that is about to come is the better place to stop.
-        core.save_now("request", may_stop=not (self._epochs.in_a_batch or self._epochs.batches_are_done))
+        core.save_now(Reason.REQUEST, may_stop=not (self._epochs.in_a_batch or self._epochs.batches_are_done))
 
     def maybe_save(self) -> None:
         """Call after an optimizer step: saves if a save is due, and acts on a stop signal."""
@@ -197,7 +195,7 @@ class CheckpointManager:
         if self._leaving.lost_the_weights():
             core.wait()
         else:
-            core.flush("end")
+            core.flush(Reason.END)
 
     def _flush_before_loading(self) -> None:
         if not self._core.closed and (self._leaving.has_left or not self._epochs.is_running):

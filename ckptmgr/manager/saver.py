@@ -317,7 +317,7 @@ def _log_commit(manifest: Manifest, event: Event) -> None:
     )
 
 
-def _finish_at_exit(reference: "weakref.ref[Saver]", process: int) -> None:
+def _finish_at_exit(reference: weakref.ref[Saver], process: int) -> None:
     if os.getpid() == process and (saver := reference()):
         try:
             if saver.busy and not (saver.save and saver.save.cancelled):

@@ -170,6 +170,6 @@ def _number(key: object, value: Any) -> Any:
                 if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
                 else float(value.detach() if isinstance(value, Tensor) else value)
             )
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         pass
     raise OptionError(f"A metric is a name and a single number, which {key!r} ({type(value).__name__}) is not.")

@@ -25,7 +25,7 @@ class Request:
     weights_only: bool = False
 
     @classmethod
-    def of(cls, start: Any, *, weights_only: bool = False) -> "Request":
+    def of(cls, start: Any, *, weights_only: bool = False) -> Request:
         if not weights_only and start in ("auto", "never", "last"):
             return cls("auto")
         if not isinstance(start, str | os.PathLike):

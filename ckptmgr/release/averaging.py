@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -23,8 +23,6 @@ from ckptmgr.release.request import DTypeLike, Files, Request
 from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.storage import Location, StorageOptions, Store
-
-Item = TypeVar("Item")
 
 
 def average(
@@ -74,7 +72,7 @@ def _choose(store: Store, count: int, *, by_score: bool) -> list[Source]:
     return list(map(open_checkpoint, _first(count, [(item.step, item) for item in usable], store, by_score=by_score)))
 
 
-def _first(count: int, ranked: list[tuple[int, Item]], run: Store, *, by_score: bool) -> list[Item]:
+def _first[Item](count: int, ranked: list[tuple[int, Item]], run: Store, *, by_score: bool) -> list[Item]:
     """Each step counts once."""
     by_step: dict[int, Item] = {}
     for step, item in ranked:

@@ -50,7 +50,7 @@ class Bundle:
             and is_whole(directory)
         )
 
-    def beside(self, directory: Store, foreign: set[str]) -> "Bundle":
+    def beside(self, directory: Store, foreign: set[str]) -> Bundle:
         """This release, less the files that someone has already put there. It fails if theirs are in its way."""
         sizes = directory.list()
         same = {

@@ -45,7 +45,7 @@ class Request:
         files: Files,
         storage_options: StorageOptions,
         progress: Progress | None,
-    ) -> "Request":
+    ) -> Request:
         if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
             raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
         if metadata is not None and not isinstance(metadata, Mapping):

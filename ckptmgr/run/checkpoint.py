@@ -62,7 +62,7 @@ class Checkpoint:
     """Whether the run was resumed from an earlier checkpoint, leaving this one behind."""
 
     @classmethod
-    def open(cls, store: Store) -> "Checkpoint":
+    def open(cls, store: Store) -> Checkpoint:
         """Raises `FileNotFoundError` if the directory has no manifest."""
         return cls(store, unseal(store.read(MANIFEST, 0, MAX_RECORD_BYTES + 1), Manifest, f"{store}/{MANIFEST}"))
 
@@ -122,7 +122,7 @@ class Checkpoint:
         with reporting(f"read {self.store}/{file.name}"):
             try:
                 return self.store.read(file.name, start, stop, scratch)
-            except (FileNotFoundError, IsADirectoryError):
+            except FileNotFoundError, IsADirectoryError:
                 raise self._missing(file) from None
 
     def check(self, file: File, start: int, stop: int, data: Bytes) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptmgr.run.records import WITHIN_A_STEP, Manifest, Mode, Order
+from ckptmgr.run.records import Manifest, Mode, Order, Reason
 
 
 def improves(value: float, on: float | None, mode: Mode) -> bool:
@@ -29,7 +29,7 @@ class Keep:
         milestones = {item.step: item for item in finite if self.every_steps and item.step % self.every_steps == 0}
         best = [manifest for manifest in finite if newest.best and manifest.order == newest.best.order]
         last = finite[-max(self.last, 1) :]
-        exact = [manifest for manifest in finite if manifest.reason != WITHIN_A_STEP][-1:]
+        exact = [manifest for manifest in finite if manifest.reason != Reason.WITHIN_A_STEP][-1:]
         rules = {
             "last": last + [item for item in exact if item not in last],
             "best": best,

@@ -31,7 +31,7 @@ class Redirect(msgspec.Struct, frozen=True, kw_only=True):
     """Makes a rollback a new request, which restarts of the same launch then do not repeat."""
 
     @classmethod
-    def from_environment(cls) -> "Redirect | None":
+    def from_environment(cls) -> Redirect | None:
         text = os.environ.get(REDIRECT)
         return msgspec.json.decode(text, type=cls) if text else None
 

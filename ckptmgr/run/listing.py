@@ -45,7 +45,7 @@ class Listing:
     """Where the newest writer took the run up."""
 
     @classmethod
-    def read(cls, store: Store) -> "Listing":
+    def read(cls, store: Store) -> Listing:
         with reporting(f"list {store}"):
             scans = 0
             while (listing := cls._scan(store, settle_for_any=scans >= _RESCANS)) is None:
@@ -53,11 +53,11 @@ class Listing:
             return listing
 
     @classmethod
-    def _scan(cls, store: Store, *, settle_for_any: bool) -> "Listing | None":
+    def _scan(cls, store: Store, *, settle_for_any: bool) -> Listing | None:
         def open_one(name: str) -> Checkpoint | DamagedError | None:
             try:
                 return Checkpoint.open(store / name)
-            except (FileNotFoundError, IsADirectoryError):
+            except FileNotFoundError, IsADirectoryError:
                 return None
             except PermissionError:
                 if order_in_name(name):

@@ -53,7 +53,7 @@ class Pruning:
     @classmethod
     def plan(
         cls, run: Store, keep: Keep | None = None, *, set_aside: bool = False, progress: Progress | None = None
-    ) -> "Pruning":
+    ) -> Pruning:
         """`keep` is by default the run's own rules. Before anything is doomed, the last and the best are read whole."""
         with reporting(f"read {run}"):
             # In this order: whatever an idle writer has left without a manifest will never get one.
@@ -110,7 +110,7 @@ def _is_idle(run: Store, claim: int) -> bool:
     with ExitStack() as locks:
         try:
             locks.callback(run.lock())
-        except (InUseError, PermissionError):
+        except InUseError, PermissionError:
             return False
         try:
             locks.callback(run.lock())

@@ -1,6 +1,7 @@
 """The JSON records of format 1, and the envelope that checks them. docs/format.md describes each field."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from enum import StrEnum
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
@@ -15,10 +16,7 @@ TENSORS = "tensors.json"
 CHUNK = 4 << 20
 MAX_RECORD_BYTES = 16 << 20
 MAX_FILE_BYTES = 1 << 30
-WITHIN_A_STEP = "best, within a step"
-"""The reason of a save that had to be made in the middle of a step, and from which a resume is not exact."""
 
-Record = TypeVar("Record")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 FileName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,199}\Z")]
 Order = tuple[Count, Count]
@@ -28,6 +26,34 @@ Lineage = dict[int, int]
 Mode = Literal["min", "max"]
 Weights = Literal["live", "ema"]
 Number = float | Literal["nan", "inf", "-inf"]
+
+
+class Reason(StrEnum):
+    """Why a checkpoint was saved."""
+
+    EPOCH = "epoch"
+    STEP = "step"
+    CLOCK = "clock"
+    BEST = "best"
+    WITHIN_A_STEP = "best, within a step"
+    """It had to be saved in the middle of a step, so a resume from it is not exact."""
+    REQUEST = "request"
+    SIGNAL = "signal"
+    END = "end"
+    RETRY = "retry"
+    MONITOR = "monitor"
+    IMPORT = "import"
+
+
+class Ending(StrEnum):
+    """Why a writer stopped."""
+
+    FINISHED = "finished"
+    STOPPED_EARLY = "stopped early"
+    MAX_TIME = "max_time"
+    SIGNAL = "signal"
+    CLOSED = "closed"
+    ERROR = "error"
 
 
 class File(msgspec.Struct, frozen=True):
@@ -40,7 +66,7 @@ class File(msgspec.Struct, frozen=True):
             raise ValueError(f"{self.name} does not have one hash for each chunk")
 
     @classmethod
-    def of(cls, name: str, data: Bytes) -> "File":
+    def of(cls, name: str, data: Bytes) -> File:
         return cls(name, len(data), hash_chunks(data))
 
 
@@ -155,7 +181,7 @@ def seal(record: object) -> bytes:
     return msgspec.json.encode(_Envelope(digest(body), msgspec.Raw(body)))
 
 
-def unseal(data: Bytes, kind: type[Record], where: str) -> Record:
+def unseal[Record](data: Bytes, kind: type[Record], where: str) -> Record:
     if len(data) > MAX_RECORD_BYTES:
         raise DamagedError(f"{where} is larger than the {MAX_RECORD_BYTES >> 20} MiB that such a record may be")
     envelope = parse(data, _Envelope, where)
@@ -168,7 +194,7 @@ def unseal(data: Bytes, kind: type[Record], where: str) -> Record:
     return parse(envelope.record, kind, where)
 
 
-def parse(data: Bytes | msgspec.Raw, kind: type[Record], where: str) -> Record:
+def parse[Record](data: Bytes | msgspec.Raw, kind: type[Record], where: str) -> Record:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:

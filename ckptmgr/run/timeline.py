@@ -20,7 +20,7 @@ class Timeline:
     """Oldest first."""
 
     @classmethod
-    def read(cls, listing: Listing) -> "Timeline":
+    def read(cls, listing: Listing) -> Timeline:
         with reporting(f"read the history of {listing.store}"):
             return cls(listing, read_history(listing.store), list(read_starts(listing.store))[::-1])
 

@@ -7,6 +7,8 @@ from typing import Any
 from ckptmgr.storage.driver import needing_driver
 from ckptmgr.storage.local import LocalStore
 from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, Write, aligned_buffer, padded, reporting
+lazy from ckptmgr.storage.remote import RemoteStore
+lazy from ckptmgr.storage.s3 import S3Store
 
 __all__ = [
     "ALIGNMENT",
@@ -33,11 +35,7 @@ def open_store(location: Location, storage_options: StorageOptions = None) -> St
         return LocalStore(os.path.abspath(os.path.expanduser(url.split("://", 1)[-1])))
     protocol = url.split("://")[0]
     with reporting(f"open {url}"), needing_driver(protocol):
-        # Imported late: drivers are slow to import, and local commands should be instant.
         if protocol in ("s3", "s3a"):
-            from ckptmgr.storage.s3 import S3Store
-
             return S3Store.connect(url, storage_options or {})
-        from ckptmgr.storage.remote import RemoteStore
 
         return RemoteStore.connect(url, storage_options or {})

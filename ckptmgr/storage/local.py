@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+lazy import fcntl
+
+lazy import filelock  # slow to import, and readers take no lock
 
 from ckptmgr.errors import InUseError
 from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, Write, padded
@@ -23,13 +26,13 @@ class LocalStore(Store):
     def __init__(self, path: str) -> None:
         self.url = path
 
-    def __truediv__(self, name: str) -> "LocalStore":
+    def __truediv__(self, name: str) -> LocalStore:
         return LocalStore(self._path(name))
 
     def _path(self, name: str) -> str:
         return os.path.join(self.url, name)
 
-    def split(self) -> tuple["LocalStore", str]:
+    def split(self) -> tuple[LocalStore, str]:
         parent, name = os.path.split(self.url)
         return LocalStore(parent), name
 
@@ -130,8 +133,6 @@ class LocalStore(Store):
             os.close(descriptor)
 
     def lock(self) -> Callable[[], None]:
-        import filelock  # slow to import, and readers take no lock
-
         # The kernel's lock ends with its process. A lock by mere existence would outlive a killed writer.
         lock = filelock.FileLock(self._path(LOCK), thread_local=False, fallback_to_soft=False)
         try:
@@ -156,7 +157,6 @@ def _directly(descriptor: int, transfer: Callable[[Any], int | None], buffer: me
     """Transfer around the page cache. Returns how many bytes went, none if the file system or the address refuses."""
     if sys.platform != "linux":
         return 0
-    import fcntl
 
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:

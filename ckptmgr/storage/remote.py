@@ -25,7 +25,7 @@ class RemoteStore(Store):
         self.driver, self.path, self.url = driver, path, url
 
     @classmethod
-    def connect(cls, url: str, options: Mapping[str, Any]) -> "RemoteStore":
+    def connect(cls, url: str, options: Mapping[str, Any]) -> RemoteStore:
         protocol = url.split("://")[0]
         # In a URL with one protocol, `::` is part of a name. fsspec would take it for a chain of file systems.
         chained = "::" in protocol or url.count("://") > 1
@@ -37,7 +37,7 @@ class RemoteStore(Store):
             path = "/" + path.lstrip("/")
         return cls(driver, path.rstrip("/"), _trimmed(url))
 
-    def __truediv__(self, name: str) -> "RemoteStore":
+    def __truediv__(self, name: str) -> RemoteStore:
         return type(self)(self.driver, self._path(name), f"{self.url}{'' if self.url.endswith('/') else '/'}{name}")
 
     def _path(self, name: str) -> str:
@@ -50,14 +50,14 @@ class RemoteStore(Store):
         with self._turn():
             return getattr(self.driver.fs, method)(*arguments, **keywords)
 
-    def split(self) -> tuple["RemoteStore", str]:
+    def split(self) -> tuple[RemoteStore, str]:
         parent, _, name = self.path.rpartition("/")
         return type(self)(self.driver, parent, _trimmed(self.url.removesuffix(name))), name
 
     def list(self) -> dict[str, int | None]:
         try:
             entries = self._call("ls", self.path, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return {}
         except KeyError as error:
             if not str(error.args[0]).startswith(self.path):

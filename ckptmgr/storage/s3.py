@@ -13,7 +13,7 @@ from ckptmgr.storage.store import Bytes, Store, Write
 
 class S3Store(RemoteStore):
     @classmethod
-    def connect(cls, url: str, options: Mapping[str, Any]) -> "S3Store":
+    def connect(cls, url: str, options: Mapping[str, Any]) -> S3Store:
         protocol, _, path = url.partition("://")
         path = path.strip("/")
         if "@" in path.partition("/")[0] or (":" in path.partition("/")[0] and not path.startswith("arn:")):

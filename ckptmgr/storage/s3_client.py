@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import botocore.exceptions
 import fsspec.asyn
@@ -19,7 +19,6 @@ from ckptmgr.storage.driver import PRIVATE, Driver
 from ckptmgr.storage.store import Bytes
 from ckptmgr.threads import spawn
 
-Result = TypeVar("Result")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 2.0, 2.0)
 """The longest wait before each further try, in seconds."""
 _STALLS = 3
@@ -148,7 +147,7 @@ def require_genuine(reply: dict[str, Any], *fields: str) -> dict[str, Any]:
     return reply
 
 
-def _request(driver: Driver, attempt: Callable[[Any], Awaitable[Result]]) -> Result:
+def _request[Result](driver: Driver, attempt: Callable[[Any], Awaitable[Result]]) -> Result:
     pauses, stalls = iter(PAUSES), 0
     while True:
         fs = driver.fs

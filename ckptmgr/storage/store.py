@@ -48,10 +48,10 @@ class Store(ABC):
         return redact_text(self.url)
 
     @abstractmethod
-    def __truediv__(self, name: str) -> "Store": ...
+    def __truediv__(self, name: str) -> Store: ...
 
     @abstractmethod
-    def split(self) -> tuple["Store", str]:
+    def split(self) -> tuple[Store, str]:
         """The parent directory, and this one's name in it."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Store(ABC):
         """Make a small file appear whole or not at all. With `exclusive`, one that exists is a `FileExistsError`."""
 
     @abstractmethod
-    def duplicate(self, name: str, source: "Store") -> None:
+    def duplicate(self, name: str, source: Store) -> None:
         """Take `name` from another directory of this store without sending its bytes."""
 
     @abstractmethod

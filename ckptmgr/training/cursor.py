@@ -55,7 +55,7 @@ class Cursor:
     def __len__(self) -> int:
         return len(self.iterable)
 
-    def __iter__(self) -> "Cursor":
+    def __iter__(self) -> Cursor:
         self.finish()
         self._origin, self._draws, self._surplus = self._loaders.moment(), Draws(), 0
         self._open()

@@ -67,7 +67,7 @@ class Indices:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> "Indices":
+    def __iter__(self) -> Indices:
         sampler = self.sampler
         self._own = iter(sampler.sampler if self._skip_samples else sampler)
         self._followed = self._draws.follow(self._own, 1 if _draws_once(sampler) else None)

@@ -87,7 +87,7 @@ def belong_to(tensors: Collection[Tensor], optimizers: Iterable[Optimizer]) -> b
     """Whether they are all of these optimizers' state. A hook may have put others into the state dict."""
     entries = itertools.chain.from_iterable(optimizer.state.values() for optimizer in optimizers)
     own = list(itertools.chain.from_iterable(map(dict.values, entries)))
-    in_order = len(own) == len(tensors) and all(map(is_, own, tensors))
+    in_order = len(own) == len(tensors) and all(map(is_, own, tensors, strict=True))
     return in_order or set(map(id, own)).issuperset(map(id, tensors))
 
 

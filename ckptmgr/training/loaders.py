@@ -24,7 +24,7 @@ from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
 Loader = DataLoader[Any]
 _MAX_REMEMBERED = 64  # a loop may make a loader for each step
 _stock_iter = DataLoader.__iter__
-_watching: list["weakref.ref[Loaders]"] = []
+_watching: list[weakref.ref[Loaders]] = []
 
 
 def _watched_iter(loader: Loader) -> Any:

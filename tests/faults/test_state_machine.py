@@ -34,7 +34,7 @@ class Saved:
     path: Path
     step: int
     weight: float
-    best: "tuple[float, Saved] | None" = None
+    best: tuple[float, Saved] | None = None
     damaged: bool = False
 
     @property
