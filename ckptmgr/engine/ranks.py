@@ -180,13 +180,21 @@ class Ranks:
         self._ballot: tuple[Any, Tensor] | None = None
         self._tally = [0] * _WISHES
 
-    def vote(self, wishes: list[int]) -> list[int]:
-        """The maximum of each wish over all ranks, as of the call before, so that no rank waits for another."""
+    def vote(self, wishes: list[int], *, urgent: bool = False) -> list[int]:
+        """The maximum of each wish over all ranks, as of the call before, so that no rank waits for another.
+
+        A rank that finds it `urgent` does wait. If all do, the first wish is as of this call.
+        """
         if self.size == 1:
             return wishes
         self._count()
-        self._cast(wishes, meeting=False)
-        return self._tally[: len(wishes)]
+        tally = self._tally[: len(wishes)]
+        self._cast([*wishes, not urgent], meeting=False)
+        if urgent:
+            self._count()
+            if not self._tally[len(wishes)]:
+                tally[0] = self._tally[0]
+        return tally
 
     def meet(self) -> None:
         """Wait for all ranks. One that has only voted here, and gone on to train, is an error rather than a hang."""

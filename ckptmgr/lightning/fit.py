@@ -167,6 +167,8 @@ class Fit:
         trainer, core, ema = self._trainer, self.core, self.core.state.ema
         if trainer.sanity_checking:
             return run()
+        if not self._over:
+            self._stop_if_signalled()
         before = self._internals.latest_metrics()
         with ema.applied() if ema else nullcontext():
             outputs = run()
@@ -191,7 +193,8 @@ class Fit:
         stepped, self._validated, self.stepped = self.stepped or trainer.global_step > core.step, False, False
         if [tracked.optimizer for tracked in core.state.optimizers] != trainer.optimizers:
             self._follow_new_optimizers()
-        last = internals.on_last_batch
+        if last := internals.on_last_batch:  # the hooks that end an epoch may be slow too
+            self._stop_if_signalled()
         # Lightning validates once more before it stops, which a run that was given more time would not have done.
         postponed = trainer.should_stop and not last and self._ran_out_of_time()
         trainer.should_stop &= not postponed
@@ -210,6 +213,12 @@ class Fit:
         if self._validated and str(core.scores.monitor).startswith("val"):  # another may be logged as the epoch ends
             core.require_monitor()
         self._announce()
+
+    def _stop_if_signalled(self) -> None:
+        """Before a validation, which a resume then makes up for."""
+        self.core.step = self._trainer.global_step
+        with self._position.before_batch_end():
+            self.core.stop_if_signalled()
 
     def _follow_new_optimizers(self) -> None:
         state, trainer = self.core.state, self._trainer

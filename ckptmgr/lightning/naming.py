@@ -8,7 +8,7 @@ import psutil
 
 from ckptmgr.run.launch import fingerprint
 from ckptmgr.run.records import Launch
-from ckptmgr.training.signals import slurm_job
+from ckptmgr.training.launchers import slurm_job
 
 
 def run_name(launch: Launch) -> str:

@@ -1,8 +1,8 @@
 """Where a fit is in its loops and its data, and the way back there."""
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelPruning, ProgressBar, StochasticWeightAveraging
@@ -27,7 +27,8 @@ class Position:
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer, self._internals = trainer, internals
         self.loaders = Loaders()
-        self.within_epoch = False
+        self.within_epoch = self._batch_is_open = False
+        self._limit_lifted = ExitStack()
         self._core: Checkpointer
         self._resumed: Tree | None = None
         self._cursors: list[Cursor] = []
@@ -47,6 +48,8 @@ class Position:
         self._core, self._resumed = core, resumed
         if resumed:
             internals.skip_sanity_check()
+            if self._saved.get("batch_is_open"):
+                self._limit_lifted.enter_context(internals.one_more_step())
             os.environ.pop(_SEED, None)
             os.environ.update({_SEED: str(int(seed))} if (seed := self._saved["seed"]) is not None else {})
         internals.wrap(
@@ -58,6 +61,7 @@ class Position:
         )
 
     def close(self) -> None:
+        self._limit_lifted.close()
         for cursor in self._cursors:
             cursor.release()
         self.loaders.unwatch()
@@ -89,7 +93,17 @@ class Position:
             ahead if ahead and not all(cursor.replays for cursor in self._cursors) and _is_storable(ahead) else None
         )
         cursors = [cursor.position() for cursor in self._cursors]
-        return saved | {"data": {"fetcher": fetcher, "cursors": cursors, "is_ahead": bool(ahead), "ahead": stored}}
+        data = {"fetcher": fetcher, "cursors": cursors, "is_ahead": bool(ahead), "ahead": stored}
+        return saved | {"data": data, "batch_is_open": self._batch_is_open}
+
+    @contextmanager
+    def before_batch_end(self) -> Iterator[None]:
+        """A save in this block has the batch's step, and not yet the validation and the counts that follow it."""
+        self._batch_is_open = True
+        try:
+            yield
+        finally:
+            self._batch_is_open = False
 
     def finish_epoch(self) -> None:
         self.within_epoch = False
@@ -155,7 +169,7 @@ class Position:
         self.within_epoch = True
         if not self._resumed:
             return
-        data = self._saved["data"]
+        data, batch_is_open = self._saved["data"], self._saved.get("batch_is_open")
         replay = data["is_ahead"] and data["ahead"] is None
         pairs = list(zip(self._cursors, data["cursors"], strict=True))
         differences = [cursor.resume(position, replay=replay) for cursor, position in pairs]
@@ -166,6 +180,9 @@ class Position:
         self._internals.wake_loaders()
         self._internals.resume_fetcher(data["fetcher"], ahead, cursor.batches - position["batches"])
         self._arrive(self._resumed)
+        if batch_is_open:
+            self._limit_lifted.close()
+            self._internals.end_batch(fetcher)
 
     def _arrive(self, tree: Tree) -> None:
         core = self._core

@@ -213,6 +213,19 @@ class Internals:
 
     # The position of the loops
 
+    @contextmanager
+    def one_more_step(self) -> Iterator[None]:
+        """Lightning does not enter a loop that has reached `max_steps`, though its last validation may be missing."""
+        limit = self._epoch_loop.max_steps
+        self._epoch_loop.max_steps += limit == self._trainer.global_step
+        try:
+            yield
+        finally:
+            self._epoch_loop.max_steps = limit
+
+    def end_batch(self, fetcher: Any) -> None:
+        self._epoch_loop.on_advance_end(fetcher)
+
     def skip_sanity_check(self) -> None:
         self._val_loop._restarting = True
 

@@ -31,8 +31,12 @@ from ckptmgr.run.records import Best, Ending, Reason, Standing, Weights
 from ckptmgr.threads import spawn
 from ckptmgr.training import borrowing, rng
 from ckptmgr.training.guard import Guard
+from ckptmgr.training.launchers import Launcher, requeue
 from ckptmgr.training.loaders import Loaders
-from ckptmgr.training.signals import StopSignals, overlook_dead_workers, requeue
+from ckptmgr.training.signals import StopSignals, overlook_dead_workers
+
+_SLOW_STEP = 2.0
+"""Seconds. Beside such a step a wait for the other ranks costs nothing, and a stop cannot afford a second one."""
 
 
 def join_ranks(options: Options) -> Ranks:
@@ -87,7 +91,8 @@ class Checkpointer:
         """The step of the newest save that a store in trouble kept from being captured."""
         self._counted_step = self._stream = 0
         self._has_average = self._resharded_between_passes = False
-        self._saved_at = time.monotonic()
+        self._saved_at = self._boundary_at = time.monotonic()
+        self._launcher, self._requeued = Launcher(target.launch.command), False
         self._ballot_is_stale = False
         self._ended: Ending | None = None
         try:
@@ -153,7 +158,10 @@ class Checkpointer:
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
         self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
+        self._boundary_at = self._saved_at
         self.signals.listen()
+        if not self.ranks.rank:
+            self._launcher.check_settings(self.signals.requeue_on)
         self.loaders.watch()
 
     def own_random_state(self, tree: Tree) -> dict[str, Any]:
@@ -212,12 +220,14 @@ class Checkpointer:
         saver, minutes = self.saver, self.options.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
         wishes = [self.signals.received, saver.hopeless, overdue, saver.busy, saver.lost]
-        signal, hopeless, overdue_anywhere, busy, lost = self.ranks.vote(wishes)
+        urgent = self._time_since_boundary() > _SLOW_STEP or may_wait or bool(self.signals.received)
+        signal, hopeless, overdue_anywhere, busy, lost = self.ranks.vote(wishes, urgent=urgent)
         if self._ballot_is_stale:  # it was cast before the last save
             overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
         if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
-            self._owed, must = Reason.SIGNAL, True
-        elif signal:
+            self._secure(signal, best)
+            return
+        if signal:
             self._stop(signal, best)
         if hopeless:
             raise saver.error()
@@ -225,6 +235,19 @@ class Checkpointer:
             self._owed = self._owed or (Reason.RETRY if lost else Reason.CLOCK)
         if best or must or due or (self._owed and not busy and not may_wait):
             self.save(self._owed or Reason.BEST, best=best, must=must)
+            self._boundary_at = time.monotonic()
+
+    def _time_since_boundary(self) -> float:
+        before, self._boundary_at = self._boundary_at, time.monotonic()
+        if not self.ranks.rank:
+            self._launcher.check_time(self._boundary_at - before + self.saver.seconds)
+        return self._boundary_at - before
+
+    def stop_if_signalled(self, best: Best | None = None) -> None:
+        """A boundary for stops alone. It waits for every rank, so it is for the eve of something slow."""
+        self._time_since_boundary()
+        if signal := self.ranks.training.agree(self.signals.received, max):
+            self._stop(signal, best)
 
     def _save_best_within_a_step(self) -> None:
         if best := self._judge(self.epoch + 2):
@@ -310,8 +333,8 @@ class Checkpointer:
     def save_now(self, reason: Reason, *, may_stop: bool) -> None:
         """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
         best = self._judge(self.epoch + 1)
-        if may_stop and (signal := self.ranks.training.agree(self.signals.received, max)):
-            self._stop(signal, best)
+        if may_stop:
+            self.stop_if_signalled(best)
         if self.ranks.training.agree(self.saver.hopeless, any):
             raise self.saver.error()
         self._counted_step = self.step
@@ -349,11 +372,22 @@ class Checkpointer:
         if saver.lost or self._refused_step is not None:
             raise saver.error()
 
-    def _stop(self, signal: int, best: Best | None) -> None:
+    def _secure(self, signal: int, best: Best | None) -> None:
+        """After this the launcher may kill the job."""
         overlook_dead_workers()
         self.signals.received = signal
         self.unsaved = True
         self.flush(Reason.SIGNAL, best)
+        self._requeue_after(signal)
+
+    def _requeue_after(self, signal: int) -> None:
+        if signal == self.signals.requeue_on and not self._requeued:
+            self._requeued = True
+            self.ranks.training.lead(self.claim.drain_mirror)
+            self.ranks.training.lead(requeue)
+
+    def _stop(self, signal: int, best: Best | None) -> None:
+        self._secure(signal, best)
         self.end(Ending.SIGNAL)
         self.close()
 
@@ -387,8 +421,8 @@ class Checkpointer:
                 self._ended or (Ending.SIGNAL if signal else Ending.CLOSED), self.step, self.scores.events
             )
             self.ranks.training.lead(self.claim.drain_mirror)
-            if signal and signal == self.signals.requeue_on and self._ended in (None, Ending.SIGNAL):
-                self.ranks.training.lead(requeue)
+            if self._ended is None:
+                self._requeue_after(signal)
         if signal:
             if not self.ranks.rank and self._ended != Ending.FINISHED:
                 where = shlex.quote(str(self.claim.store))

@@ -64,6 +64,8 @@ class Saver:
         self.last: Checkpoint | None = None
         self.commits: deque[tuple[Checkpoint, Event]] = deque(maxlen=16)
         """For the training thread to announce."""
+        self.seconds = 0.0
+        """How long the last save took to become durable."""
         self.torn = False
         """Whether something has changed a tensor behind our back while it was being copied."""
         self._error: Exception | None = None
@@ -237,6 +239,7 @@ class Saver:
             self.last = save.committed
         self.best_path = directory.url if event.best else self.best_path
         self.commits.append((save.committed, event))
+        self.seconds = event.seconds
         if not self._channel.rank:
             self._claim.after_commit([*(replace(score, order=order) for score in save.events), event])
         return True

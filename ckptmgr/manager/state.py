@@ -39,7 +39,7 @@ class TrainingState:
         """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
         self._frozen_at_first = [name for name, p in self._parameters.items() if not p.requires_grad]
         self._trainable: dict[str, bool] = {}
-        self._grouping = Grouping()
+        self._grouping, self._recast = Grouping(), False
         self._matches: list[dict[int, Tensor]] = []
         """For each optimizer, the live parameter at each stored position."""
 
@@ -205,7 +205,8 @@ class TrainingState:
 
     def request_training(self, tree: Tree, loader: Loader, where: str, *, in_place: bool = True) -> Tree:
         """Everything of the optimizers, which need not exist yet. `in_place`, their present state is overwritten."""
-        parameters = self._parameters
+        parameters, weights = self._parameters, tree["model"]
+        self._recast = any(getattr(weights.get(name), "dtype", None) != p.dtype for name, p in parameters.items())
         likes: list[Any] = [
             tracked.likes(matched, in_place=in_place)
             for tracked, matched in zip(self.optimizers, self.match(tree, where, whole=False), strict=False)
@@ -239,7 +240,7 @@ class TrainingState:
             return
         self._matches = self.match(tree, where, whole=False)
         for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), self._matches, strict=False):
-            tracked.load(stored, matched)
+            tracked.load(stored, matched, recast=self._recast)
             if not tracked.is_plain:
                 self.weights.look_again()
         self._load_settings(tree, changed, group_counts)

@@ -68,6 +68,8 @@ def _rebuild_buckets(ddp: Any, order: list[int]) -> None:
     for index in order:
         parameters[index].grad, zeros = None, torch.zeros_like(parameters[index])
         torch.autograd.backward(parameters[index], zeros.to_sparse(1) if sparse[index] else zeros)
+    if ddp.require_manual_backward_finalization:
+        ddp.finalize_backward()
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
     ddp.reducer._rebuild_buckets()

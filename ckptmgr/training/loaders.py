@@ -18,7 +18,7 @@ from ckptmgr.log import log
 from ckptmgr.run.records import digest
 from ckptmgr.training import borrowing, rng
 from ckptmgr.training.draws import Draws, Indices
-from ckptmgr.training.signals import starting_workers
+from ckptmgr.training.worker_signals import starting_workers
 from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
 
 Loader = DataLoader[Any]
@@ -147,7 +147,7 @@ class Carried:
         collate = hooks.collate if followed else loader.collate_fn
         with (
             _replaced(loader, indices, worker_init_fn=hooks.init, collate_fn=collate),
-            starting_workers(loader.multiprocessing_context),
+            starting_workers(),
         ):
             iterator = _own_iter(loader)
         if followed:

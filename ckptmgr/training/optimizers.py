@@ -152,20 +152,22 @@ class Tracked:
         refuse_misfits(found, where, "optimizer")
         return matched
 
-    def load(self, stored: Mapping[str, Any], matched: Mapping[int, Tensor]) -> None:
-        """Take the state of each parameter. `load_groups` takes the rest."""
+    def load(self, stored: Mapping[str, Any], matched: Mapping[int, Tensor], *, recast: bool) -> None:
+        """Take the state of each parameter. `load_groups` takes the rest. `recast` if the weights changed dtype."""
         if not self.is_plain:
             self.optimizer.load_state_dict(dict(stored))
             return
         held = self._held(matched)
         on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
-        stock = type(self.holder).__module__.startswith("torch.optim.")
+        # torch's optimizers keep moments in the parameter's dtype, though the fused ones may be given another.
+        fused = any(group.get("fused") for group in stored["param_groups"]) and self.holder.defaults.get("fused")
+        cast = type(self.holder).__module__.startswith("torch.optim.") and (recast or not fused)
         state: dict[Any, Any] = defaultdict(dict)
         for position, entry in stored["state"].items():
             if not isinstance(position, int):
                 state[position] = entry
             elif position in held:
-                state[held[position]] = _fitted(entry, held[position], "", stock, on_device)
+                state[held[position]] = _fitted(entry, held[position], "", cast, on_device)
         self.holder.__setstate__({"state": state, "param_groups": self.holder.param_groups})
 
     def _held(self, matched: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
@@ -243,17 +245,17 @@ def request_state(
     return {**loader.tree({key: value for key, value in stored.items() if key != "state"}), "state": state}
 
 
-def _fitted(value: Any, parameter: Tensor, key: Any, stock: bool, on_device: bool) -> Any:
-    """On the parameter's device and mesh. Only torch's own optimizers are known to keep moments in its dtype."""
+def _fitted(value: Any, parameter: Tensor, key: Any, cast: bool, on_device: bool) -> Any:
+    """On the parameter's device and mesh."""
     if type(value) is dict:
-        return {key: _fitted(child, parameter, key, stock, on_device) for key, child in value.items()}
+        return {key: _fitted(child, parameter, key, cast, on_device) for key, child in value.items()}
     if not isinstance(value, Tensor):
-        return map_children(value, lambda key, child: _fitted(child, parameter, key, stock, on_device))
+        return map_children(value, lambda key, child: _fitted(child, parameter, key, cast, on_device))
     if key == "step":
         return _to(value, parameter.device, torch.float32) if on_device else value.cpu()
     if not value.ndim and parameter.ndim:
         return value
-    dtype = parameter.dtype if stock and parameter.is_floating_point() else value.dtype
+    dtype = parameter.dtype if cast and parameter.is_floating_point() else value.dtype
     if is_distributed(parameter) and not is_distributed(value):
         like = torch.empty_like(parameter) if value.shape == parameter.shape else parameter.new_empty(value.shape)
         fill([(value, target := like.detach().to(dtype))])

@@ -1,23 +1,21 @@
 """Stop signals, which only set a flag, so that training stops where its state is whole."""
 
-import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing import resource_tracker
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from ckptmgr.log import log
-from ckptmgr.threads import spawn
-
 WARNING_SIGNAL: int | None = getattr(signal, "SIGUSR1", None)
-_STOPS = {number for number in (signal.SIGTERM, signal.SIGINT, WARNING_SIGNAL) if number}
+
+
+def stop_signals() -> set[int]:
+    """The usual ones, and any other that a run of this process listens for."""
+    heard = {number for number in signal.valid_signals() if isinstance(signal.getsignal(number), _Handler)}
+    return {*filter(None, (signal.SIGTERM, signal.SIGINT, WARNING_SIGNAL)), *heard}
 
 
 class StopSignals:
@@ -91,51 +89,3 @@ def overlook_dead_workers() -> None:
         handler = signal.getsignal(signal.SIGCHLD)
         if getattr(handler, "__module__", "").startswith("torch."):
             signal.signal(signal.SIGCHLD, lambda *_: None)
-
-
-@contextmanager
-def starting_workers(context: Any) -> Iterator[None]:
-    """Workers inherit blocked signals, which covers them until they reach `outlast_stop_signals`."""
-    method = (context or multiprocessing).get_start_method()
-    if sys.platform != "linux" or method == "forkserver":  # the server would hand them on to all its later children
-        yield
-        return
-    if method == "spawn":
-        resource_tracker.ensure_running()  # its start unblocks them
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def outlast_stop_signals() -> None:
-    """In a loader worker: a signal to the whole job must not end it before the trainer has reached a boundary."""
-    inherited = {number for number in signal.valid_signals() if isinstance(signal.getsignal(number), _Handler)}
-    for number in (_STOPS | inherited) - {signal.SIGTERM}:
-        signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux" and (trainer := multiprocessing.parent_process()):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-        def obey_the_parent() -> None:
-            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer.pid:
-                pass
-            os._exit(0)
-
-        spawn(obey_the_parent)
-
-
-def slurm_job() -> str | None:
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
-    return os.environ.get("SLURM_JOB_ID")
-
-
-def requeue() -> None:
-    if job := slurm_job():
-        try:
-            subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
-        except (OSError, subprocess.SubprocessError) as error:
-            log.warning("The checkpoint is safe, but job %s could not be requeued: %s", job, error)
-        else:
-            log.info("Requeued job %s.", job)

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from ckptmgr.engine.tensors import content_hash
 from ckptmgr.training import rng
-from ckptmgr.training.signals import outlast_stop_signals
+from ckptmgr.training.worker_signals import outlast_stop_signals
 
 WorkerStates = list[dict[str, Any]]
 """For each worker, the state of each of its generators. Empty until its first batch."""

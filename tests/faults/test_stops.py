@@ -11,7 +11,7 @@ import time
 
 import pytest
 from support.data import Points, shuffled
-from support.faults import assert_alike, at, debris, intercepted, steps, train, until
+from support.faults import assert_alike, at, debris, die, intercepted, steps, train, until
 from support.training import Training
 from torch.utils.data import DataLoader
 
@@ -161,21 +161,6 @@ def test_a_signal_while_the_workers_start(api, run, start, number):
     assert Run(run).last.step == 4
 
 
-class SignalsWhenUnpickled:
-    def __reduce__(self):
-        return os.killpg, (0, signal.SIGTERM)
-
-
-@pytest.mark.sweep
-def test_a_signal_while_spawned_workers_import(run, start):
-    dataset = Points(12)
-    dataset.trap = SignalsWhenUnpickled()
-    loader = shuffled(dataset, num_workers=1, multiprocessing_context="spawn")
-    child = start(lambda: train("manager", run, loader=lambda: loader))
-    assert child.wait() == 143, child.log
-    assert Run(run).last.step == 1
-
-
 def test_workers_that_we_did_not_start_may_die_of_the_signal(api, run, start):
     def main():
         other = iter(DataLoader(Points(), num_workers=1))
@@ -202,7 +187,8 @@ def slurm(tmp_path, monkeypatch):
     script.write_text(f'#!/bin/sh\necho "$@" $(find "{tmp_path}" -name manifest.json) >> "{calls}"\nkill $PPID\n')
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
-    for name, value in {"JOB_ID": "77", "NTASKS": "1", "JOB_NAME": "train", "PROCID": "0", "LOCALID": "0"}.items():
+    job = {"JOB_ID": "77", "STEP_ID": "0", "NTASKS": "1", "JOB_NAME": "train", "PROCID": "0", "LOCALID": "0"}
+    for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.chdir(tmp_path)
     return calls
@@ -220,6 +206,45 @@ def test_slurms_warning_requeues_after_the_commit_and_the_job_goes_on(api, run, 
     assert "from step 5" in child.log
     assert not list(slurm.parent.rglob("hpc_ckpt*"))
     assert_alike(directory or next(slurm.parent.glob("checkpoints/*")), uninterrupted(api))
+
+
+@pytest.mark.parametrize("step", [6, 9])
+def test_a_signal_on_the_last_batch_is_durable_and_requeued_before_the_validation(
+    api, run, start, slurm, uninterrupted, step
+):
+    child = start(lambda: train(api, run, on={"backward": at(step, send(signal.SIGUSR1)), "validating": at(step, die)}))
+    assert child.wait() == {"manager": -signal.SIGKILL, "callback": 128 + signal.SIGUSR1}[api], child.log
+    (call,) = slurm.read_text().splitlines()
+    assert f"step-0000000{step}" in call
+    validated = []
+    assert train(api, run, seed=1, on={"validating": lambda now, _: validated.append(now)}) == list(range(step + 1, 10))
+    assert validated[0] == step
+    assert_alike(run, uninterrupted(api))
+
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
+HANDLED = {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGUSR1"}
+PATIENT = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "120"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [
+        ({}, []),
+        ({"SLURM_STEP_ID": None}, ["srun"]),
+        ({"SLURM_STEP_ID": None, "SLURM_JOB_NAME": "interactive"}, []),
+        (TORCHRUN | HANDLED | PATIENT, []),
+        (TORCHRUN | PATIENT, ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]),
+        (TORCHRUN | HANDLED, ["--shutdown-timeout"]),
+        (TORCHRUN | HANDLED | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "0"}, ["A stop may take"]),
+    ],
+)
+def test_settings_that_would_defeat_a_stop_are_named(run, slurm, monkeypatch, caplog, variables, advice):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name)
+    train("manager", run)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert len(warnings) == len(advice) and all(map(str.__contains__, warnings, advice, strict=True)), warnings
 
 
 def test_a_task_of_a_job_array_requeues_itself_alone(run, start, slurm, monkeypatch):

@@ -42,6 +42,23 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, layout, rank, step
         assert resumed == whole[-len(resumed) :]
 
 
+@pytest.mark.parametrize(("ranks", "slow"), [((0, 1), False), ((1,), True)])
+def test_a_signal_to_all_ranks_or_in_a_slow_step_stops_at_the_first_boundary(tmp_path, monkeypatch, ranks, slow):
+    if slow:
+        monkeypatch.setattr("ckptmgr.manager.core._SLOW_STEP", 0)
+
+    def work():
+        training = Training.of("ddp")
+        with training.manager(tmp_path) as ckpt:
+            loop(ckpt, training, 2)
+            if dist.get_rank() in ranks:
+                signal.raise_signal(signal.SIGTERM)
+            loop(ckpt, training, 5)
+
+    assert run_ranks(2, work) == [Exited(128 + signal.SIGTERM)] * 2
+    assert steps(tmp_path) == [3]
+
+
 def test_one_ranks_clock_makes_all_save(tmp_path):
     def work():
         training = Training.of("ddp")

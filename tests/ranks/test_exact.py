@@ -13,6 +13,8 @@ pytestmark = needs_fork
 SETUPS = {
     "ddp": (3, "ddp", {}),
     "ddp, small buckets as views": (3, "ddp", {"bucket_cap_mb": 1e-4, "gradient_as_bucket_view": True}),
+    "ddp, lazy buckets": (3, "ddp", {"lazy_bucket_allocation": True, "gradient_as_bucket_view": True}),
+    "ddp, finalized by hand": (3, "ddp", {"finalized_by_hand": True}),
     "ddp, unused parameters": (3, "ddp", {"find_unused_parameters": True}),
     "ddp, accumulation over the epoch's end": (3, "ddp", {"accumulate": 2}),
     "ddp, workers": (2, "ddp", {"loader": {"num_workers": 1}}),

@@ -1,12 +1,18 @@
 """Whole jobs, started as users start them."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support.exactness import assert_same, outcome
+from support.faults import until
 
 from ckptmgr import Run, load
 
@@ -123,3 +129,86 @@ def test_torchrun_restarts_an_unnamed_lightning_run():
     Path("kill").touch()
     assert "Resuming" in torchrun(2, "--max-restarts=1", "train.py", "ddp", SIGNAL="9")
     assert Run(only_run()).last.step == 8
+
+
+# A stop signal comes in the last batch of the second epoch, whose validation would outlast any notice.
+SLOW_VALIDATION = """
+import os, sys, time, lightning, torch, ckptmgr
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.steps = torch.nn.Linear(2, 1), 0
+
+    def forward(self, batch):
+        self.steps += 1
+        while self.steps == 4 and os.path.exists("slow") and not os.path.exists("signalled"):
+            open(f"waiting-{os.environ['RANK']}", "w").close()
+            time.sleep(0.05)
+        return torch.nn.functional.dropout(self.layer(batch)).sum()
+
+    def score(self):
+        time.sleep(1000 if self.steps == 4 and os.path.exists("slow") else 0)
+        return self.layer.bias.item()
+
+    def training_step(self, batch):
+        return self(batch)
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.score())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+lightning.seed_everything(0)
+module, batches = Module(), list(torch.arange(4.0).view(2, 2))
+if sys.argv[1] == "callback":
+    quiet = dict(accelerator="cpu", logger=False, enable_progress_bar=False, num_sanity_val_steps=0)
+    trainer = lightning.Trainer(devices=2, max_epochs=3, callbacks=ckptmgr.LibreCheckpoint(sys.argv[2]), **quiet)
+    loader = torch.utils.data.DataLoader(batches * 2)
+    trainer.fit(module, loader, loader)
+else:
+    torch.distributed.init_process_group("gloo")
+    model, optimizer = torch.nn.parallel.DistributedDataParallel(module), module.configure_optimizers()
+    with ckptmgr.CheckpointManager(sys.argv[2], model=model, optimizer=optimizer) as ckpt:
+        for epoch in ckpt.epochs(3):
+            for _, batch in ckpt.batches(batches):
+                optimizer.zero_grad()
+                model(batch).backward()
+                optimizer.step()
+            ckpt.report({"val_loss": module.score()})
+"""
+
+
+@pytest.mark.parametrize("api", ["manager", "callback"])
+def test_the_manuals_recipe_for_torchrun_under_slurm(api, monkeypatch):
+    manual = (EXAMPLE.parents[1] / "docs" / "guarantees.md").read_text(encoding="utf-8")
+    flags = [*re.findall(r"--signals-to-handle=\S+", manual), "--shutdown-timeout=10"]
+    assert len(flags) == 2 and "--shutdown-timeout=" in manual
+    Path("train.py").write_text(SLOW_VALIDATION)
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" run/step-*/manifest.json >> calls\n')
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    for name, value in {"JOB_ID": "77", "STEP_ID": "0", "JOB_NAME": "train"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+
+    def warn():
+        """As SLURM does, the step's first process alone."""
+        until(lambda: len(list(Path().glob("waiting-*"))) == 2)
+        (agent,) = [child for child in psutil.Process().children() if "torch.distributed.run" in child.cmdline()]
+        agent.send_signal(signal.SIGUSR1)
+        time.sleep(1)
+        Path("signalled").touch()
+
+    Path("slow").touch()
+    threading.Thread(target=warn, daemon=True).start()
+    log = torchrun(2, *flags, "train.py", api, "run", succeeds=False)
+    assert "Give torchrun" not in log and "Give it a --shutdown-timeout" not in log
+    assert (Run("run").last.step, Run("run").last.manifest.reason) == (4, "signal")
+    (call,) = Path("calls").read_text().splitlines()
+    assert call.startswith("requeue 77 ") and "step-00000004" in call
+
+    Path("slow").unlink()
+    assert "from step 4" in torchrun(2, *flags, "train.py", api, "run")
+    torchrun(2, "train.py", api, "whole")
+    assert_same(outcome("run"), outcome("whole"))

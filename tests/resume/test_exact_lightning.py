@@ -1,3 +1,5 @@
+import itertools
+import signal
 from functools import partial
 
 import lightning as L
@@ -8,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
 from support.data import LOADERS, WORKER_LOADERS, Points, Stream, network, seed_all, shuffled
-from support.exactness import EVERYTHING, check_every_resume
+from support.exactness import EVERYTHING, assert_same, check_every_resume, outcome
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection, SpearmanCorrCoef
@@ -131,10 +133,11 @@ def train(
     plugins=lambda: None,
     compiled=False,
     ema=None,
+    happened=None,
     **options,
 ):
     seed_all(seed)
-    happened = []
+    happened = [] if happened is None else happened
     module = kind(happened, make_loader, make_val_loader, schedule)
     if compiled:
         module.net = torch.compile(module.net, backend="aot_eager")
@@ -210,6 +213,35 @@ SETUPS = {
 def test_setups(tmp_path, name, every, caplog):
     check_every_resume(partial(train, **SETUPS[name]), tmp_path, every=every)
     assert "Not bit for bit" not in caplog.text
+
+
+class Stop(L.Callback):
+    def on_train_batch_start(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "max_steps",
+        "validation while accumulating",
+        "validation within epochs",
+        "plateau on a training mean",
+        "validation every other epoch",
+        "manual optimisation",
+        "a loader and a stream",
+    ],
+)
+def test_a_stop_before_each_validation_and_after_each_step(tmp_path, name):
+    happened = []
+    for job in itertools.count():
+        try:
+            joined = train(tmp_path / "run", job, happened=happened, others=lambda: [Stop()], **SETUPS[name])
+            break
+        except SystemExit as stop:
+            assert stop.code == 128 + signal.SIGTERM
+    assert job >= 6 and joined == train(tmp_path / "whole", 0, **SETUPS[name])
+    assert_same(outcome(tmp_path / "run"), outcome(tmp_path / "whole"))
 
 
 def test_ema(tmp_path):

@@ -146,7 +146,7 @@ def test_the_quick_walk_gives_torchs_state_dict():
     shared.register_module("absent", None)
     parts = [hooked, metric, shared, shared, Noted(2, 2), nn.BatchNorm1d(2), nn.LSTM(2, 2)]
     parts += [parametrizations.weight_norm(nn.Linear(2, 2)), nn.utils.spectral_norm(nn.Linear(2, 2))]
-    model = nn.Sequential(nn.ModuleList(parts), torch.jit.script(nn.BatchNorm1d(2)))
+    model = nn.Sequential(nn.ModuleList(parts), torch.jit._script.script(nn.BatchNorm1d(2)))  # no longer public
     live, expected = Weights(model).live(), model.state_dict(keep_vars=True)
     assert list(live) == list(expected)
     assert_same(live, dict(expected))

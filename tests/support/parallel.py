@@ -67,13 +67,15 @@ def split(net, on):
     return parallelize_module(net, on, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 
 
-def lay_out(net, layout, **ddp):
+def lay_out(net, layout, finalized_by_hand=False, **ddp):
     rank, size = place()
     match layout:
         case "plain":
             return net
         case "ddp" | "zero":
-            return DistributedDataParallel(net, **ddp)
+            wrapper = DistributedDataParallel(net, **ddp)
+            wrapper.require_manual_backward_finalization = finalized_by_hand
+            return wrapper
         case "fsdp":
             return shard(net, mesh(dp=size))
         case "hsdp":
@@ -133,6 +135,8 @@ class Training:
         return (self.model(batch[1]) - batch[2]).square().mean()
 
     def update(self, **zeroing):
+        if getattr(self.model, "require_manual_backward_finalization", False):
+            self.model.finalize_backward()
         self.optimizer.step()
         self.optimizer.zero_grad(**zeroing)
         self.ema.update()
