@@ -15,8 +15,14 @@ from ckptmgr.run.writer import RunWriter, write_file_table
 from ckptmgr.storage import reporting
 
 
-def import_source(source: Source, writer: RunWriter) -> Checkpoint:
+def import_source(source: Source, writer: RunWriter) -> None:
     """Commit the source, and the best that it inherits, as the first checkpoints of a writer that has begun."""
+    for checkpoint in stage_source(source, writer):
+        writer.commit(checkpoint.manifest)
+
+
+def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
+    """Write all but the manifests, in the order to commit them in. These can be read, and are not yet the run's."""
     best_order, order = (writer.generation, 1), (writer.generation, 2)
     best = source.standing.best
     try:
@@ -34,26 +40,30 @@ def import_source(source: Source, writer: RunWriter) -> Checkpoint:
     elif best:
         best = replace(best, order=None)
     # The newest goes first: a kill in between then costs the best, and is not taken for a run that got no further.
-    checkpoint = _commit(source, writer, order, best)
+    staged = [_stage(source, writer, order, best)]
     if holder is not None and holder is not source:
         try:
-            _commit(holder, writer, best_order, best)
+            staged.append(_stage(holder, writer, best_order, best))
         except DamagedError as error:
             log.warning("%s. The best weights are not available.", error)
-    return checkpoint
+    return staged
 
 
-def _commit(source: Source, writer: RunWriter, order: Order, best: Best | None) -> Checkpoint:
+def _stage(source: Source, writer: RunWriter, order: Order, best: Best | None) -> Checkpoint:
     name = checkpoint_name(source.standing.step, order)
     directory, original = writer.store / name, source.checkpoint
-    with reporting(f"copy {source.location} to {writer.store}"):
-        if original:
-            copy_files(original, directory)
-            stored = {key: getattr(original.manifest, key) for key in ("files", "size", "world_size", "diverged")}
-            stored["parent"] = original.digest
-        else:
-            files = write_tree(materialize(source.tree), directory).files
-            stored = {"files": write_file_table(directory, files), "size": sum(file.size for file in files)}
-            stored["parent"] = None
-        manifest = writer.manifest(source.standing, name=name, order=order, reason=Reason.IMPORT, best=best, **stored)
-        return writer.commit(manifest)
+    try:
+        with reporting(f"copy {source.location} to {writer.store}"):
+            if original:
+                copy_files(original, directory)
+                stored = {key: getattr(original.manifest, key) for key in ("files", "size", "world_size", "diverged")}
+                stored["parent"] = original.digest
+            else:
+                files = write_tree(materialize(source.tree), directory).files
+                stored = {"files": write_file_table(directory, files), "size": sum(file.size for file in files)}
+                stored["parent"] = None
+    except Exception:
+        writer.abandon(name)
+        raise
+    manifest = writer.manifest(source.standing, name=name, order=order, reason=Reason.IMPORT, best=best, **stored)
+    return Checkpoint(directory, manifest)

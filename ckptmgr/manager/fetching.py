@@ -13,9 +13,9 @@ from ckptmgr.run.writer import RunWriter
 from ckptmgr.storage import reporting
 
 
-def fetch_missing(mirror: Mirror, writer: RunWriter, start: str | int) -> None:
+def fetch_missing(mirror: Mirror, remote: Listing, writer: RunWriter, start: str | int) -> None:
     """Bring in the newest usable checkpoint, the best and the step that `start` asks for, unless the run has them."""
-    local, remote = Listing.read(writer.store), mirror.listing()
+    local = Listing.read(writer.store)
     if (
         local.checkpoints
         and remote.checkpoints

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ckptmgr.engine.writing import Earlier, reuse_file
@@ -11,11 +11,12 @@ from ckptmgr.errors import CheckpointError, DamagedError, InUseError, StorageErr
 from ckptmgr.log import log
 from ckptmgr.run.checkpoint import Checkpoint, Scratch
 from ckptmgr.run.copying import copy_files
+from ckptmgr.run.deleting import delete
 from ckptmgr.run.history import HISTORY
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing
 from ckptmgr.run.records import Order, Start
-from ckptmgr.run.writer import RunWriter, delete, newest_generation
+from ckptmgr.run.writer import RunWriter, newest_generation
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map, spawn
 
@@ -46,20 +47,19 @@ class Mirror:
             _copy_history(self.store, writer.store)
             return writer.commit(checkpoint.manifest)
 
-    def begin(self, start: Start, keep: Keep, kept: Sequence[Checkpoint]) -> None:
-        """Claim the mirror for the writer that recorded `start`, and start to catch up with `kept`."""
+    def begin(
+        self, start: Start, keep: Keep, kept: Sequence[Checkpoint], confirm: Callable[[], None] = lambda: None
+    ) -> None:
+        """Claim the mirror for the writer of `start`, as `RunWriter.begin` does, and start to catch up with `kept`."""
         there = self.listing().checkpoints
         if there and there[-1].manifest.run != start.run:
             raise InUseError(f"The mirror {self.store} holds another run. Give each run a mirror of its own.")
         self._refuse_another_history(there, kept)
-        taken = InUseError(f"Another writer has just taken over the mirror {self.store}.")
-        if self.newest_generation() >= start.generation:  # checked first, since a claim would stop that writer
-            raise taken
         writer = RunWriter(self.store, after=start.generation - 1)
         try:
             if writer.generation != start.generation:
-                raise taken
-            writer.begin(start)
+                raise InUseError(f"Another writer has just taken over the mirror {self.store}.")
+            writer.begin(start, confirm)
         except BaseException:
             writer.unlock()
             raise

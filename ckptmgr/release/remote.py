@@ -7,39 +7,51 @@ import msgspec
 
 from ckptmgr.errors import InUseError, listed
 from ckptmgr.release.bundle import Bundle, is_whole, require_replaceable
-from ckptmgr.release.output import Producer, read_back, write_file
+from ckptmgr.release.output import Producer, Written, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE
 from ckptmgr.run.records import parse
-from ckptmgr.storage import Store
+from ckptmgr.storage import Store, reporting
 
 PENDING = ".ckptmgr-publish"
 """Lists what an upload is about to write, the entry last, so that the next one can tell debris from others' files."""
+_PIECE = 32 << 20
 
 
 def place_file(target: Store, produce: Producer) -> None:
     directory, name = target.split()
     aside = directory / f".{name}{PENDING}"
-    try:
-        if require_replaceable(directory, name):
-            # An earlier release gives way only to a copy, made on the server, of a file that has been read back.
-            _upload_file(aside, name, produce)
-            directory.duplicate(name, aside)
-        else:
-            _upload_file(directory, name, produce)
-    finally:
-        with suppress(OSError):
-            aside.remove(name)
-            aside.discard()
+    if require_replaceable(directory, name):
+        # An earlier release gives way only to a copy of a file that has been read back.
+        _replace(directory, name, aside, _upload_file(aside, name, produce))
+    else:
+        _upload_file(directory, name, produce)
+    with suppress(OSError):
+        aside.remove(name)
+        aside.discard()
 
 
-def _upload_file(directory: Store, name: str, produce: Producer) -> None:
+def _upload_file(directory: Store, name: str, produce: Producer) -> Written:
     directory.create()
     try:
-        read_back(directory, {name: write_file(directory, name, produce)})
+        read_back(directory, {name: (written := write_file(directory, name, produce))})
     except BaseException:
         with suppress(Exception):
             directory.remove(name)
         raise
+    return written
+
+
+def _replace(directory: Store, name: str, aside: Store, written: Written) -> None:
+    """A server may report a copy that it has not finished, so the file is read back, and otherwise sent from here."""
+    try:
+        directory.duplicate(name, aside)
+        read_back(directory, {name: written})
+    except OSError, NotImplementedError:
+        with reporting(f"replace {directory}/{name}", f"The new release is whole at {aside}/{name}."):
+            with directory.stream(name) as write:
+                for start in range(0, written.fingerprint.size, _PIECE):
+                    write(aside.read(name, start, start + _PIECE))
+            read_back(directory, {name: written})
 
 
 def place_directory(target: Store, bundle: Bundle) -> None:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from ckptmgr.errors import DamagedError, NotFoundError, listed
 from ckptmgr.run.checkpoint import Checkpoint
+from ckptmgr.run.deleting import holds_only_others
 from ckptmgr.run.history import HISTORY, STARTS, ending, read_history, read_starts
+from ckptmgr.run.provenance import read_provenance
 from ckptmgr.run.records import MANIFEST, Event, Lineage, Order, Start
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.threads import parallel_map
 
 _NAME = re.compile(r"step-[0-9]+-([0-9]{1,18})\.([0-9]{1,18})")
+_RELEASE = re.compile(r"release(-[0-9]+)?")
 _RESCANS = 3
 
 
@@ -40,7 +43,7 @@ class Listing:
     unreadable: dict[str, str]
     """Directories whose manifest is damaged, each with what is wrong."""
     unfinished: list[str]
-    """Directories with no manifest: a save or a deletion that was cut short, or is still going on."""
+    """Directories with files of ours and no manifest: a save or a deletion that was cut short, or is going on."""
     start: Start | None
     """Where the newest writer took the run up."""
 
@@ -72,10 +75,15 @@ class Listing:
         names = directories()
         threads = 1 if isinstance(store, LocalStore) else store.threads
         found = dict(zip(names, parallel_map(open_one, names, threads), strict=True))
-        unfinished = [name for name, item in found.items() if item is None and order_in_name(name)]
+        bare = [name for name, item in found.items() if item is None and order_in_name(name)]
+        inside = dict(zip(bare, parallel_map(lambda name: (store / name).list(), bare, threads), strict=True))
         opened = [item for item in found.values() if isinstance(item, Checkpoint)]
-        if unfinished and not (opened and settle_for_any) and directories() != names:
-            return None  # a live writer may have replaced the newest checkpoints while we looked
+        # A live writer may have replaced the newest checkpoints while we looked.
+        if not settle_for_any and any(entries.get(MANIFEST) for entries in inside.values()):
+            return None
+        if bare and not (opened and settle_for_any) and directories() != names:
+            return None
+        unfinished = [name for name in bare if not holds_only_others(inside[name])]
         unreadable = {
             name: str(item) for name, item in found.items() if isinstance(item, DamagedError) and order_in_name(name)
         }
@@ -100,12 +108,25 @@ class Listing:
 
     @property
     def is_used(self) -> bool:
-        """Whether anything has been committed here that is not wholly gone, if only a checkpoint without manifest."""
-        if self.checkpoints or self.unreadable or not self.unfinished:
-            return bool(self.checkpoints or self.unreadable)
-        with reporting(f"read the history of {self.store}"):
-            committed = {event.order for event in read_history(self.store) if event.kind == "save"}
-        return any(order_in_name(name) in committed for name in self.unfinished)
+        """Whether anything has been committed here, even if no checkpoint is left of it."""
+        return bool(self.checkpoints or self.unreadable or self.traces())
+
+    def traces(self) -> list[str]:
+        """What shows, apart from checkpoints, that something has been committed here."""
+        with reporting(f"read {self.store}"):
+            # An event has the order of the newest commit, whose attempts count from 1.
+            steps = [event.step for event in read_history(self.store) if event.order[1]]
+            names = sorted(filter(_RELEASE.fullmatch, self.store.list()))
+            releases = [f"its release in {name}/" for name in names if _is_release(self.store / name)]
+        return [f"its history up to step {max(steps)}", *releases] if steps else releases
+
+    def is_outdated(self) -> bool:
+        """Whether a writer has started, or has committed a newer checkpoint, since this was read."""
+        then, now = (
+            (listing.start, [item.order for item in listing.checkpoints[-1:]])
+            for listing in (self, Listing.read(self.store))
+        )
+        return then != now
 
     @property
     def last(self) -> Checkpoint | None:
@@ -152,6 +173,14 @@ class Listing:
             and named > order
             and (not self.start or counts(named, self.start.generation, self.start.lineage))
         ]
+
+
+def _is_release(directory: Store) -> bool:
+    try:
+        read_provenance(directory)
+    except FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError:
+        return False
+    return True
 
 
 def is_original(checkpoint: Checkpoint) -> bool:

@@ -1,18 +1,22 @@
 """Pruning a run from outside, while its trainer may be at work in it."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from ckptmgr.errors import CheckpointError, InUseError
 from ckptmgr.run.checkpoint import Checkpoint, Progress
+from ckptmgr.run.deleting import clear_debris, delete
 from ckptmgr.run.history import STARTS, numbered
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing, is_original
-from ckptmgr.run.records import MANIFEST, Order
+from ckptmgr.run.marks import CLAIM, NOTICE, Mark, newest_mark
+from ckptmgr.run.records import Order
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.run.verifying import is_gone
-from ckptmgr.run.writer import delete
 from ckptmgr.storage import Store, reporting
+
+_NOTICE_SECONDS = 3600  # an older one was left by a trainer that was killed as it started
 
 
 def recorded_keep(listing: Listing) -> Keep | None:
@@ -48,7 +52,7 @@ class Pruning:
     in_flight: list[str]
     """Directories that a live trainer may still be writing."""
     damage: list[str]
-    _claim: int = field(repr=False)
+    _generation: int = field(repr=False)
 
     @classmethod
     def plan(
@@ -57,10 +61,11 @@ class Pruning:
         """`keep` is by default the run's own rules. Before anything is doomed, the last and the best are read whole."""
         with reporting(f"read {run}"):
             # In this order: whatever an idle writer has left without a manifest will never get one.
-            claim = _newest_claim(run)
-            idle = _is_idle(run, claim)
+            generation = newest_mark(run, NOTICE, CLAIM)
+            at_work = _at_work(run)
             listing = Listing.read(run)
-            idle = idle and _newest_claim(run) == claim
+            if (newest := newest_mark(run, NOTICE, CLAIM)) > generation:
+                at_work.add(newest)
         keep = keep or recorded_keep(listing)
         damage: dict[Order, list[str]] = {}
         while True:
@@ -80,42 +85,48 @@ class Pruning:
                 return cls.plan(run, keep, set_aside=set_aside, progress=progress)
         if doomed and (intact.last is None or intact.last.diverged):
             raise CheckpointError(f"{run} has no intact checkpoint but set-aside ones, so none is deleted.")
-        if doomed and not idle and claim > (listing.start.generation if listing.start else 0):
+        if doomed and max(at_work, default=0) > (listing.start.generation if listing.start else 0):
             raise InUseError(f"A trainer is starting in {run}, and may need any checkpoint. Prune once it trains.")
-        debris, in_flight = (listing.unfinished, []) if idle else ([], listing.unfinished)
+        debris, in_flight = ([], listing.unfinished) if at_work else (listing.unfinished, [])
         problems = [*listing.unreadable.values(), *(problem for found in damage.values() for problem in found)]
-        return cls(listing, keep, reasons, doomed, debris, in_flight, problems, claim)
+        return cls(listing, keep, reasons, doomed, debris, in_flight, problems, generation)
 
     def apply(self) -> None:
         run = self.listing.store
         with reporting(f"prune {run}"):
             for name in self.debris:
-                if MANIFEST not in (run / name).list():
-                    delete(run / name)
+                clear_debris(run / name)
             for checkpoint in self.doomed:
-                if _newest_claim(run) != self._claim:
+                if newest_mark(run, NOTICE, CLAIM) > self._generation:
                     raise InUseError(f"A trainer has just started in {run}, and may need any checkpoint. Prune again.")
                 delete(checkpoint.store)
 
 
-def _newest_claim(run: Store) -> int:
-    return max(numbered(run / STARTS, ".claim"), default=0)
-
-
-def _is_idle(run: Store, claim: int) -> bool:
-    """Whether the writer that made this claim is known to have stopped."""
+def _at_work(run: Store) -> set[int]:
+    """The generations of the newest writer and of those that are starting, but for any known to have stopped."""
+    claim = newest_mark(run, CLAIM)
+    notices = {number: Mark.read(run, number, NOTICE) for number in numbered(run / STARTS, NOTICE) if number > claim}
+    marks = {number: mark for number, mark in notices.items() if time.time() - mark.created < _NOTICE_SECONDS}
     listing = Listing.read(run)
-    if not listing.unfinished and listing.start and listing.start.generation == claim:
-        return False  # nothing hangs on the answer, so the lock is left alone
+    if not marks and not listing.unfinished and listing.start and listing.start.generation == claim:
+        return {claim}  # nothing hangs on the answer, so the lock is left alone
+    marks[claim] = Mark.read(run, claim, CLAIM)
+    try:
+        has_locks = _has_locks(run)
+    except InUseError, PermissionError:
+        return set(marks)
+    ending = Timeline.read(listing).ending
+    # Some network file systems keep locks on each machine, so a free one says nothing of a writer on another.
+    unproven = {number for number, mark in marks.items() if not (has_locks and mark.is_from_here)}
+    return unproven - {ending.order[0]} if ending else unproven
+
+
+def _has_locks(run: Store) -> bool:
+    """A lock that can be taken twice tells nothing. Raises `InUseError` if somebody holds it."""
     with ExitStack() as locks:
-        try:
-            locks.callback(run.lock())
-        except InUseError, PermissionError:
-            return False
+        locks.callback(run.lock())
         try:
             locks.callback(run.lock())
         except InUseError:
             return True
-    # A lock that can be taken twice tells nothing.
-    ending = Timeline.read(listing).ending
-    return ending is not None and ending.order[0] == claim
+    return False

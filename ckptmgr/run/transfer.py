@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from ckptmgr.errors import DamagedError, InUseError, OptionError, StorageError, listed
 from ckptmgr.run.checkpoint import Checkpoint, Progress
 from ckptmgr.run.copying import copy_files
+from ckptmgr.run.deleting import clear_debris, is_reserved
 from ckptmgr.run.history import HISTORY, STARTS
 from ckptmgr.run.listing import Listing
+from ckptmgr.run.marks import CLAIM, NOTICE
 from ckptmgr.run.records import FILES, MANIFEST, MAX_RECORD_BYTES, seal
 from ckptmgr.run.verifying import is_gone
-from ckptmgr.run.writer import delete
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import LOCK, TEMPORARY
 from ckptmgr.threads import parallel_map
@@ -38,6 +39,8 @@ def copy_checkpoint(checkpoint: Checkpoint, target: Store, progress: Progress | 
         present = target.list()
         mark = next((name for name in marks if name in present), None)
         others = [name for name in present if not name.endswith(TEMPORARY)]
+        if target.split()[1] == checkpoint.manifest.name:  # somebody's file may have outlived an earlier copy
+            others = list(filter(is_reserved, others))
         if others and not (mark and target.read(mark, 0, len(marks[mark]) + 1) == marks[mark]):
             raise InUseError(f"{target} holds something else: {listed(others, 4)}. Choose an empty directory.")
         target.create()
@@ -95,8 +98,7 @@ def _take(checkpoint: Checkpoint, run: Store, copied: CopiedRun, progress: Progr
     try:
         copied.checkpoints.append(copy_checkpoint(checkpoint, target, progress))
     except DamagedError as error:
-        if MANIFEST not in target.list():
-            delete(target)
+        clear_debris(target)
         if is_gone(checkpoint):
             return False
         copied.damage.append(str(error))
@@ -113,7 +115,7 @@ def _require_same_run(listing: Listing, target: Store) -> None:
         raise InUseError(f"{target} holds something else: {listed(others, 4)}. Choose an empty directory.")
     claims, origin = target / STARTS, listing.store / STARTS
     known = origin.list()
-    for name in (name for name in claims.list() if name.endswith(".claim")):
+    for name in (name for name in claims.list() if name.endswith(CLAIM)):
         if name not in known or claims.read(name) != origin.read(name):
             raise InUseError(f"{target} has been trained on since it was copied. Choose an empty directory.")
 
@@ -140,4 +142,4 @@ def _copy_records(source: Store, target: Store) -> None:
 
     if names:
         target.create()
-        parallel_map(copy, (name for name in names if not name.endswith(TEMPORARY)), target.threads)
+        parallel_map(copy, (name for name in names if not name.endswith((TEMPORARY, NOTICE))), target.threads)

@@ -1,27 +1,29 @@
 """The one writer of a run: claiming it, committing checkpoints and deleting them."""
 
-import os
 import secrets
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from ckptmgr.errors import DamagedError, InUseError, UnstorableError
+from ckptmgr.errors import DamagedError, InUseError, StorageError, UnstorableError
 from ckptmgr.log import log
 from ckptmgr.run.checkpoint import Checkpoint
+from ckptmgr.run.deleting import clear_debris, delete
 from ckptmgr.run.history import HISTORY, STARTS, HistoryWriter, numbered
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing, is_original, order_in_name
+from ckptmgr.run.marks import CLAIM, NOTICE, Mark, mark_name, newest_mark
 from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, Standing, Start, seal, unseal
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import TEMPORARY
-from ckptmgr.threads import parallel_map
 
-_CLAIM = ".claim"
 _MAX_GENERATION = 10**15
+_UNDECIDED_SECONDS = 30.0
+_POLL = 0.1
 
 
 def newest_generation(store: Store) -> int:
@@ -30,7 +32,7 @@ def newest_generation(store: Store) -> int:
         *filter(None, map(order_in_name, store.list())),
         *(item.order for item in Listing.read(store).checkpoints),
     ]
-    newest = max([0, *numbered(store / STARTS, _CLAIM), *(generation for generation, _ in orders)])
+    newest = max([newest_mark(store, NOTICE, CLAIM), *(generation for generation, _ in orders)])
     if newest > _MAX_GENERATION:
         raise DamagedError(f"{store} holds a record of generation {newest}, which no writer has made.")
     return newest
@@ -42,53 +44,43 @@ def write_file_table(directory: Store, files: Iterable[File]) -> File:
     return File.of(FILES, data)
 
 
-def delete(directory: Store) -> None:
-    """The manifest goes first, so that a deletion cut short leaves debris and never a damaged checkpoint."""
-    if isinstance(directory, LocalStore) and os.path.islink(directory.url):  # what it leads to is not the run's
-        parent, name = directory.split()
-        parent.remove(name)
-        return
-    names = [name for name, size in directory.list().items() if size is not None]
-    if MANIFEST in names:
-        directory.remove(MANIFEST)
-        directory.sync()
-    parallel_map(directory.remove, (name for name in names if name != MANIFEST), directory.threads)
-    directory.discard()
-
-
 class RunWriter:
-    """Holds a run's lock, where the store has locks, and its newest generation, which fences older writers."""
+    """Holds a run's lock, where the store has locks, and a generation. From `begin` on, that fences older writers."""
 
     start: Start
 
     def __init__(self, store: Store, after: int = 0) -> None:
-        """Claim the run, with a generation later than all of its own and than `after`."""
-        self.store = store
-        self.token = secrets.token_hex(16).encode()
+        """Reserve a generation later than all of the run's own and than `after`. A live writer does not notice."""
+        self.store, self.mark = store, Mark.new()
         self.kept: list[Checkpoint] = []
-        self._abandoned: list[str] = []
+        self._chores: list[Callable[[], None]] = []
         with reporting(f"write to {store}", "Choose a directory that exists or can be made, and can be written."):
             (store / STARTS).create()
-            self.unlock = store.lock()
+            self._unlock = store.lock()
             try:
                 self.generation = max(newest_generation(store), after) + 1
-                while not self._claim():
+                while not self._reserve():
                     self.generation += 1
             except BaseException:
-                self.unlock()
+                self._unlock()
                 raise
+        self._has_notice = True
         self.history = HistoryWriter(store, self.generation)
 
-    @property
-    def claim(self) -> str:
-        return f"{STARTS}/{self.generation:06d}{_CLAIM}"
+    def _reserve(self) -> bool:
+        """A writer that has begun removes its notice, so its claim must be looked for too."""
+        placed = self.mark.place(self.store, self.generation, NOTICE)
+        return placed and self.generation not in numbered(self.store / STARTS, CLAIM)
 
-    def _claim(self) -> bool:
+    def unlock(self) -> None:
+        """Let go of the run. A writer that has not begun gives its generation back."""
         try:
-            (self.store / STARTS).put(f"{self.generation:06d}{_CLAIM}", self.token, exclusive=True)
-        except FileExistsError:
-            return False
-        return True
+            if self._has_notice:
+                self._has_notice = False
+                with suppress(Exception):  # the next writer clears it
+                    (self.store / STARTS).remove(mark_name(self.generation, NOTICE))
+        finally:
+            self._unlock()
 
     def next_start(self, listing: Listing, parent: Checkpoint | None, **fields: Any) -> Start:
         """The record of continuing from `parent`, one of this run's checkpoints, or from nothing."""
@@ -103,37 +95,55 @@ class RunWriter:
             **fields,
         )
 
-    def begin(self, start: Start) -> None:
-        """Record the start, which sets aside whatever is not in its lineage, and clear earlier writers' debris."""
+    def begin(self, start: Start, confirm: Callable[[], None] = lambda: None) -> None:
+        """Claim the run, record the start, which sets aside whatever is not in its lineage, and clear debris.
+
+        Older writers stand still while `confirm` runs. If it raises, the claim is taken back and they go on.
+        """
+        starts = self.store / STARTS
         with reporting(f"write to {self.store}"):
             self.check_not_superseded()
+            if not self.mark.place(self.store, self.generation, CLAIM):
+                raise InUseError(f"Another writer has just taken over {self.store}. Stop it, or let it train.")
+            try:
+                confirm()
+            except BaseException:
+                starts.remove(mark_name(self.generation, CLAIM))
+                raise
             self.start = start
-            (self.store / STARTS).put(f"{self.generation:06d}.json", seal(start))
+            starts.put(f"{self.generation:06d}.json", seal(start))
             listing = Listing.read(self.store)
-            self.kept = listing.current
+            self.kept, self._has_notice = listing.current, False
+        self._tidy(self._clear_records)
         for name in listing.unfinished:
             if (order_in_name(name) or (0, 0))[0] < self.generation:
-                self.abandon(name)
-        with self._tidying():
-            for records in (self.store / STARTS, self.store / HISTORY) if isinstance(self.store, LocalStore) else ():
-                for name in records.list():
-                    if name.endswith(TEMPORARY):
-                        records.remove(name)
+                self._tidy(partial(clear_debris, self.store / name))
+
+    def _clear_records(self) -> None:
+        starts = self.store / STARTS
+        for generation, name in numbered(starts, NOTICE).items():
+            if generation <= self.generation:
+                starts.remove(name)
+        for records in (starts, self.store / HISTORY) if isinstance(self.store, LocalStore) else ():
+            for name in records.list():
+                if name.endswith(TEMPORARY):
+                    records.remove(name)
 
     def abandon(self, name: str) -> None:
-        """Delete the directory of an attempt that failed or was cut short: now, or else after the next commit."""
-        try:
-            delete(self.store / name)
-        except Exception:
-            self._abandoned.append(name)
+        """Delete the directory of an attempt of this writer that failed."""
 
-    @contextmanager
-    def _tidying(self) -> Iterator[None]:
-        """What cannot be deleted must not stop the training."""
+        def chore() -> None:
+            if all(item.manifest.name != name for item in self.kept):  # an import is tried again under the same name
+                delete(self.store / name)
+
+        self._tidy(chore)
+
+    def _tidy(self, chore: Callable[[], None]) -> None:
+        """Now, or else after the next commit: what cannot be deleted must not stop the training."""
         try:
-            yield
-        except Exception as error:
-            log.warning("Could not prune %s: %s", self.store, error)
+            chore()
+        except Exception:
+            self._chores.append(chore)
 
     def manifest(self, standing: Standing, **fields: Any) -> Manifest:
         """A manifest for the next checkpoint of this writer."""
@@ -151,9 +161,21 @@ class RunWriter:
         except (DamagedError, ValueError) as error:
             raise UnstorableError(f"Cannot save step {manifest.step}: {error}.") from error
         directory.sync()
-        self.check_not_superseded()
-        directory.put(MANIFEST, sealed)
         checkpoint = Checkpoint(directory, manifest)
+        is_incomplete = checkpoint.damage(read=False)
+        self.check_not_superseded()
+        if is_incomplete:  # a commit is followed by the pruning of checkpoints that are whole
+            raise StorageError(
+                f"Files of {directory} went missing or changed size before it was committed. "
+                "Something else may be deleting in the run."
+            )
+        directory.put(MANIFEST, sealed)
+        try:
+            self.check_not_superseded()  # a writer that began meanwhile may not have seen it, so it is not safe
+        except InUseError:
+            if checkpoint.damage(read=False):  # that one took it for debris
+                delete(directory)
+            raise
         self.kept = sorted([*self.kept, checkpoint], key=lambda item: item.order)
         return checkpoint
 
@@ -162,17 +184,22 @@ class RunWriter:
         reasons = keep.reasons([item.manifest for item in self.kept])
         doomed = [item for item in self.kept if item.order not in reasons and item.order not in spare]
         for checkpoint in filter(is_original, doomed):
-            with self._tidying():
+            try:
                 self.check_not_superseded()
                 delete(checkpoint.store)
                 self.kept = [item for item in self.kept if item is not checkpoint]
-        abandoned, self._abandoned = self._abandoned, []
-        for name in abandoned:
-            self.abandon(name)
+            except Exception as error:
+                log.warning("Could not prune %s: %s", self.store, error)
+        chores, self._chores = self._chores, []
+        for chore in chores:
+            self._tidy(chore)
 
     def check_not_superseded(self) -> None:
-        newest = max(numbered(self.store / STARTS, _CLAIM), default=0)
-        if newest > self.generation:
-            raise InUseError(
-                f"A newer writer (generation {newest}) has taken over {self.store}, so this one saves no more."
-            )
+        """A newer claim that no start has followed yet may still be taken back, so it is waited out."""
+        deadline = time.monotonic() + _UNDECIDED_SECONDS
+        while (newest := newest_mark(self.store, CLAIM)) > self.generation:
+            if newest in numbered(self.store / STARTS, ".json") or time.monotonic() > deadline:
+                raise InUseError(
+                    f"A newer writer (generation {newest}) has taken over {self.store}, so this one saves no more."
+                )
+            time.sleep(_POLL)

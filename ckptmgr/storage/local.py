@@ -7,12 +7,14 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 lazy import fcntl
 
 lazy import filelock  # slow to import, and readers take no lock
 
 from ckptmgr.errors import InUseError
+from ckptmgr.log import log
 from ckptmgr.storage.store import ALIGNMENT, Bytes, Store, Write, padded
 
 LOCK = ".lock"
@@ -84,8 +86,10 @@ class LocalStore(Store):
             os.fsync(file.fileno())
 
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
-        if exclusive and os.path.lexists(self._path(name)):  # no race: local writers hold the lock
-            raise FileExistsError(self._path(name))
+        if exclusive:  # only O_EXCL decides between two machines: a rename replaces, and not every disk has links
+            self.write(name, data)
+            self.sync()
+            return
         temporary = f"{name}.{secrets.token_hex(4)}{TEMPORARY}"
         try:
             if durable:
@@ -145,7 +149,13 @@ class LocalStore(Store):
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # generations still fence writers
                 raise
+            _warn_of_no_locks(self.url)
         return lock.release
+
+
+@cache
+def _warn_of_no_locks(path: str) -> None:
+    log.warning("The file system of %s has no locks, so a second writer there is not refused, and takes over.", path)
 
 
 def _without_waiting(path: str, flags: int) -> int:

@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -16,6 +17,8 @@ _BUCKETS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 _ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # two threads would take each other's replies
 _turns = threading.RLock()
 _PIECE = 1 << 20
+_COPY_SECONDS = 10.0
+_POLL = 0.1
 
 
 class RemoteStore(Store):
@@ -125,7 +128,14 @@ class RemoteStore(Store):
 
     def duplicate(self, name: str, source: Store) -> None:
         assert isinstance(source, RemoteStore)
+        size = source.size(name)
         self._call("cp_file", source._path(name), self._path(name))
+        deadline = time.monotonic() + _COPY_SECONDS
+        while self.size(name) != size:  # Azure answers once it has begun to copy, and may never finish
+            if time.monotonic() > deadline:
+                self.remove(name)
+                raise TimeoutError(f"The server has not finished copying {source}/{name}")
+            time.sleep(_POLL)
 
     def remove(self, name: str) -> None:
         try:

@@ -79,11 +79,14 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, name: str, data: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
-        """Make a small file appear whole or not at all. With `exclusive`, one that exists is a `FileExistsError`."""
+        """Make a small file appear whole or not at all.
+
+        With `exclusive`, all but one of those who try get a `FileExistsError`, and the file may at first be empty.
+        """
 
     @abstractmethod
     def duplicate(self, name: str, source: Store) -> None:
-        """Take `name` from another directory of this store without sending its bytes."""
+        """Take `name` from another directory of this store without sending its bytes. Returns once it is whole."""
 
     @abstractmethod
     def remove(self, name: str) -> None:

@@ -18,7 +18,7 @@ from ckptmgr.storage import open_store
 def leave_debris(location, name):
     directory = open_store(location) / name
     directory.create()
-    directory.write("model.safetensors", b"half")
+    directory.write("model-00000-00000.safetensors", b"half")
     return directory
 
 
@@ -82,7 +82,7 @@ def test_what_is_not_ours_stays(cli):
     leave_debris("run", "notes")
     Path("run/log.txt").write_text("mine")
     cli("prune", "run", "--keep-last", "1")
-    assert steps("run") == [10, 30] and {"log.txt", "notes/model.safetensors"} <= contents("run").keys()
+    assert steps("run") == [10, 30] and {"log.txt", "notes/model-00000-00000.safetensors"} <= contents("run").keys()
     shutil.rmtree("run/starts")
     assert "no keep rules" in cli("prune", "run").out
 

@@ -144,7 +144,8 @@ def test_histories_that_went_separate_ways_are_refused(local, tmp_path):
 def test_a_newer_writer_stops_the_older_one(local, s3_url):
     with Job(local, s3_url, Keep(last=1)) as job:
         job.save(1, drain=True)
-        RunWriter(open_store(s3_url))
+        newer, listing = RunWriter(open_store(s3_url)), Listing.read(open_store(s3_url))
+        newer.begin(newer.next_start(listing, listing.last))
         job.save(2)
         with pytest.raises(InUseError, match="newer writer"):
             job.mirror.drain(30)

@@ -115,7 +115,7 @@ def test_only_the_debris_of_older_generations_is_cleared(url):
     names = ["step-00000009-1.9", "step-00000009-3.1", "notes"]
     for name in names:
         (store / name).create()
-        (store / name).write("file", b"x")
+        (store / name).write("tensors.json", b"x")
     with script.manager:
         script.manager.restore()
     assert [name in store.list() for name in names] == [False, True, True]
