@@ -17,6 +17,7 @@ from ckptmgr.storage import Store
 
 NOTICE = ".notice"
 CLAIM = ".claim"
+_STARTING_SECONDS = 3600
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -39,6 +40,11 @@ class Mark(msgspec.Struct, frozen=True):
     @property
     def is_from_here(self) -> bool:
         return self.host == socket.gethostname()
+
+    @property
+    def is_recent(self) -> bool:
+        """If not, and no start has followed it, its writer died as it started."""
+        return time.time() - self.created < _STARTING_SECONDS
 
     def place(self, run: Store, generation: int, kind: str) -> bool:
         """False if another writer was first."""

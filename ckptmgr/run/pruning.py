@@ -1,6 +1,5 @@
 """Pruning a run from outside, while its trainer may be at work in it."""
 
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -15,8 +14,6 @@ from ckptmgr.run.records import Order
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import Store, reporting
-
-_NOTICE_SECONDS = 3600  # an older one was left by a trainer that was killed as it started
 
 
 def recorded_keep(listing: Listing) -> Keep | None:
@@ -65,7 +62,7 @@ class Pruning:
             at_work = _at_work(run)
             listing = Listing.read(run)
             if (newest := newest_mark(run, NOTICE, CLAIM)) > generation:
-                at_work.add(newest)
+                at_work[newest] = Mark.new()
         keep = keep or recorded_keep(listing)
         damage: dict[Order, list[str]] = {}
         while True:
@@ -85,8 +82,12 @@ class Pruning:
                 return cls.plan(run, keep, set_aside=set_aside, progress=progress)
         if doomed and (intact.last is None or intact.last.diverged):
             raise CheckpointError(f"{run} has no intact checkpoint but set-aside ones, so none is deleted.")
-        if doomed and max(at_work, default=0) > (listing.start.generation if listing.start else 0):
-            raise InUseError(f"A trainer is starting in {run}, and may need any checkpoint. Prune once it trains.")
+        begun = listing.start.generation if listing.start else 0
+        if doomed and any(number > begun and mark.is_recent for number, mark in at_work.items()):
+            raise InUseError(
+                f"A trainer is starting in {run}, and may need any checkpoint. "
+                "Prune once it trains or, if it has died, an hour after it started."
+            )
         debris, in_flight = ([], listing.unfinished) if at_work else (listing.unfinished, [])
         problems = [*listing.unreadable.values(), *(problem for found in damage.values() for problem in found)]
         return cls(listing, keep, reasons, doomed, debris, in_flight, problems, generation)
@@ -102,23 +103,21 @@ class Pruning:
                 delete(checkpoint.store)
 
 
-def _at_work(run: Store) -> set[int]:
-    """The generations of the newest writer and of those that are starting, but for any known to have stopped."""
+def _at_work(run: Store) -> dict[int, Mark]:
+    """The newest writer and those that are starting, by generation, but for any that is known to have stopped."""
     claim = newest_mark(run, CLAIM)
     notices = {number: Mark.read(run, number, NOTICE) for number in numbered(run / STARTS, NOTICE) if number > claim}
-    marks = {number: mark for number, mark in notices.items() if time.time() - mark.created < _NOTICE_SECONDS}
+    marks = {number: mark for number, mark in notices.items() if mark.is_recent} | {claim: Mark.read(run, claim, CLAIM)}
     listing = Listing.read(run)
-    if not marks and not listing.unfinished and listing.start and listing.start.generation == claim:
-        return {claim}  # nothing hangs on the answer, so the lock is left alone
-    marks[claim] = Mark.read(run, claim, CLAIM)
+    if not listing.unfinished and listing.start and listing.start.generation == max(marks):
+        return marks  # nothing hangs on the answer, so the lock is left alone
     try:
         has_locks = _has_locks(run)
     except InUseError, PermissionError:
-        return set(marks)
-    ending = Timeline.read(listing).ending
+        return marks
+    ended = ending.order[0] if (ending := Timeline.read(listing).ending) else None
     # Some network file systems keep locks on each machine, so a free one says nothing of a writer on another.
-    unproven = {number for number, mark in marks.items() if not (has_locks and mark.is_from_here)}
-    return unproven - {ending.order[0]} if ending else unproven
+    return {number: mark for number, mark in marks.items() if number != ended and not (has_locks and mark.is_from_here)}
 
 
 def _has_locks(run: Store) -> bool:

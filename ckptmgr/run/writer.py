@@ -124,6 +124,7 @@ class RunWriter:
         for generation, name in numbered(starts, NOTICE).items():
             if generation <= self.generation:
                 starts.remove(name)
+        starts.sync()
         for records in (starts, self.store / HISTORY) if isinstance(self.store, LocalStore) else ():
             for name in records.list():
                 if name.endswith(TEMPORARY):

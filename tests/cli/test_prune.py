@@ -122,6 +122,13 @@ def test_a_trainer_that_is_starting_keeps_every_checkpoint(cli):
     assert steps("run") == [10, 20, 30]
 
 
+def test_a_claim_of_format_1_that_no_start_followed_does_not_block_a_prune(cli):
+    train([0.1, 0.2, 0.3])
+    Path("run/starts/000002.claim").write_text("0123456789abcdef" * 2)
+    cli("prune", "run", "--keep-last", "1")
+    assert steps("run") == [30]
+
+
 def test_pruning_all_through_a_live_run(cli):
     ckpt, model = manager(keep_last=3)
 
