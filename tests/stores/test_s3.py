@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import traceback
@@ -12,7 +13,7 @@ from support.s3 import BUCKET, KEY, SECRET, free_port
 
 from ckptmgr import Run
 from ckptmgr.errors import OptionError, StorageError
-from ckptmgr.storage import aligned_buffer, open_store, s3, s3_client, s3_parts
+from ckptmgr.storage import aligned_buffer, open_store, s3_parts
 
 IMPATIENT = {"config_kwargs": {"read_timeout": 0.3}}
 SIZES = [100, 12 << 20]  # sent in one piece, and as a stream that outgrows the sockets' buffers
@@ -238,12 +239,11 @@ def test_credentials_reach_no_message(proxy, s3_url):
         assert "sesame" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_missing_driver_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    for module in (s3, s3_client):
-        monkeypatch.delitem(sys.modules, module.__name__)
-    with pytest.raises(StorageError, match=r"pip install s3fs .*\[s3\]"):
-        open_store("s3://bucket/run")
+def test_a_missing_driver_names_the_extra():
+    """In a process of its own, since a lazy import that has once succeeded is not made again."""
+    code = "import sys; sys.modules['s3fs'] = None; import ckptmgr.storage as it; it.open_store('s3://bucket/run')"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert re.search(r"StorageError: .*pip install s3fs .*\[s3\]", said), said
 
 
 def test_an_unknown_protocol_is_named():
