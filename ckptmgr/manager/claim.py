@@ -266,6 +266,7 @@ class Claim:
         if not restored:
             self._refuse_use(". Call restore() to continue it, or name another directory.")
             self._requests = ()
+            self._drop_staged()
         start = self.writer.start if self._staged else self._next_start()
 
         def require_unchanged() -> None:

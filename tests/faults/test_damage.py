@@ -78,14 +78,14 @@ def test_a_run_with_nothing_usable_is_not_started_afresh(api, run, uninterrupted
     assert before.items() <= contents(run).items()
 
 
-def test_a_run_emptied_by_hand_starts_afresh_only_once_its_history_is_gone_too(run):
-    train("manager", run, 1)
+def test_a_run_emptied_by_hand_starts_afresh_only_once_its_history_is_gone_too(api, run):
+    train(api, run, 1)
     shutil.rmtree(Run(run).last.path)
     (run / "step-00000003-2.1").mkdir()
     with pytest.raises(DamagedError, match=r"not started afresh.*history up to step 3"):
-        train("manager", run, 1)
+        train(api, run, 1)
     shutil.rmtree(run / "history")
-    assert train("manager", run, 1) == [1, 2, 3]
+    assert train(api, run, 1) == [1, 2, 3]
     assert debris(run) == []
 
 
