@@ -16,7 +16,8 @@ from ckptmgr.engine.tensors import TORCH_DTYPES, copy_all
 from ckptmgr.engine.tree import MAX_DEPTH
 from ckptmgr.errors import CheckpointError, DamagedError, FormatError, listed
 from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.torch_file import Loaded, NeedsPickleError, load_whole
+from ckptmgr.interop.pickles import NeedsPickleError
+from ckptmgr.interop.torch_file import Loaded, load_whole
 from ckptmgr.run.index import Shard, StoredBox, TensorRecord, is_sound
 from ckptmgr.threads import parallel_map
 
@@ -45,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
         if known := {"torch.Size": torch.Size, "collections.OrderedDict": OrderedDict}.get(f"{module}.{name}"):
             return known
         if not self._allow_pickle and not f"{module}.{name}".startswith(_OWN):
-            raise NeedsPickleError(self._file, f"pickled {module}.{name}")
+            raise NeedsPickleError(self._file, [f"{module}.{name}"])
         return type("Inert", (_Inert,), {})  # a pickle can set attributes on a class too
 
 

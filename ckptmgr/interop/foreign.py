@@ -41,6 +41,8 @@ class Opener:
             return self._interpret(read_torch_file(file, self.allow_pickle), file.directory, file.name)
         if file.name.endswith(_SUFFIXES) and (len(head) <= 8 or not head.strip(b"\0")):
             raise file.truncated() if len(head) <= 8 else DamagedError(f"{file} starts with zeros: it was never filled")
+        if re.match(rb"\x80[\x02-\x05]", head):
+            raise FormatError(f"{file} is a pickle, but not one that torch.save wrote. Save its weights with that.")
         is_text = re.fullmatch(rb"[\t\n\r -~]+", head[:200])
         start = f" It is text, which starts: {head[:80].decode()!r}." if is_text else ""
         raise FormatError(f"{file} is neither a torch.save nor a safetensors file.{start}")

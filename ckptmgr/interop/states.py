@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Stored
@@ -12,6 +13,7 @@ from ckptmgr.interop.best import finite
 from ckptmgr.interop.source import Tree
 
 _WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_COUNTER = "num_batches_tracked"
 
 
 def is_state_dict(value: Any) -> bool:
@@ -47,6 +49,9 @@ def under_live_names(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict
     """With the names that only the model can tell. `live` holds its parameters themselves."""
     if live.keys() == (renamed := {f"module.{name}": value for name, value in stored.items()}).keys():
         return renamed  # a reader took the model's only child for a DataParallel wrapper
+    # Before torch 0.4.1 a batch norm did not count its batches.
+    norms = [name.removesuffix(_COUNTER) for name in live if name.endswith(_COUNTER) and name not in stored]
+    stored = {**stored, **{norm + _COUNTER: torch.tensor(0) for norm in norms if f"{norm}running_mean" in stored}}
     # A safetensors file has tied weights under one of their names.
     by_parameter = {id(live[name]): value for name, value in stored.items() if isinstance(live.get(name), Tensor)}
     return {name: by_parameter[id(value)] for name, value in live.items() if id(value) in by_parameter} | dict(stored)

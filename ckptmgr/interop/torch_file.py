@@ -3,10 +3,10 @@
 import bisect
 import io
 import pickle
-import re
 import warnings
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -15,9 +15,11 @@ from torch import Tensor
 from ckptmgr.engine.lazy import LazyTensor, map_children
 from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY
 from ckptmgr.engine.tree import MAX_DEPTH
-from ckptmgr.errors import CheckpointError, DamagedError, FormatError, listed
+from ckptmgr.errors import CheckpointError, DamagedError, FormatError
 from ckptmgr.interop.extents import Checked, Extent, Extents, reach
 from ckptmgr.interop.files import ForeignFile
+from ckptmgr.interop.old_torch_file import OldFile, has_magic, is_tar
+from ckptmgr.interop.pickles import NeedsPickleError, Outline, outline
 
 ZIP = b"PK\x03\x04"
 RELEASE_COMMENT = b"ckptmgr release"
@@ -32,17 +34,9 @@ class Loaded(NamedTuple):
     is_release: bool = False
 
 
-class NeedsPickleError(FormatError):
-    def __init__(self, where: object, needs: str) -> None:
-        super().__init__(
-            f"{where} holds {needs}, and loading that would run code from the file. If you trust it, pass "
-            "allow_pickle=True, or --allow-pickle to a command."
-        )
-
-
 def is_torch_file(head: bytes) -> bool:
-    """A zip archive, or the bare pickles from before torch 1.6."""
-    return ZIP.startswith(head[:4]) or (head[:1] == pickle.PROTO and head[1:2] in b"\x02\x03\x04\x05")
+    """A zip archive, or one of the layouts from before torch 1.6."""
+    return ZIP.startswith(head[:4]) or has_magic(head) or is_tar(head)
 
 
 def read_torch_file(file: ForeignFile, allow_pickle: bool) -> Loaded:
@@ -57,47 +51,67 @@ def read_torch_file(file: ForeignFile, allow_pickle: bool) -> Loaded:
 
 def load_whole(stream: IO[bytes], where: str, size: int, allow_pickle: bool) -> Loaded:
     """Every tensor at once: for small blobs, and for what cannot be read in place."""
+    is_intact = False
     try:
         stream.seek(0)
-        if zipped := stream.read(len(ZIP)) == ZIP:
-            _check_archive(stream, where, size)
+        file = (_Zipped if stream.read(len(ZIP)) == ZIP else OldFile)(stream, where, size)
+        is_intact = isinstance(file, _Zipped) and file.has_checksums
         try:
-            loaded = Loaded(_load(stream, "cpu"))
-        except pickle.UnpicklingError as refusal:
-            ran_out = not zipped and not stream.read(1)  # half a name is no class that we refuse
-            if ran_out or not (needs := _needs(stream, refusal)):
-                raise
+            with _quietly():
+                loaded = Loaded(file.load(weights_only=True))
+        except pickle.UnpicklingError:
+            names, is_intact = file.outline.unsafe_names(), True
             if not allow_pickle:
-                raise NeedsPickleError(where, needs) from None
-            loaded = Loaded(_load(stream, "cpu", weights_only=False), unpickled=True)
-    except CheckpointError:
+                raise NeedsPickleError(where, names) from None
+            loaded = Loaded(file.load(weights_only=False), unpickled=True)
+    except CheckpointError, MemoryError:
         raise
-    except (ImportError, AttributeError) as error:
-        raise FormatError(f"{where} needs code that this program does not have: {error}.") from error
     except Exception as error:
-        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
-        raise DamagedError(f"{where} is truncated or damaged: {cause}") from error
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not is_intact:
+            raise DamagedError(f"{where} is truncated or damaged: {cause}") from error
+        if isinstance(error, ImportError | AttributeError):
+            raise FormatError(f"{where} needs code that this program does not have: {cause}.") from error
+        raise FormatError(
+            f"{where} is whole, but this program cannot rebuild what it holds: {cause}. Load it with the code and the "
+            "torch that wrote it, and save its state_dict()."
+        ) from error
     _require_modest(loaded.value, where, size)
     return loaded
 
 
+class _Zipped:
+    """The counterpart of `OldFile`."""
+
+    def __init__(self, stream: IO[bytes], where: str, size: int) -> None:
+        self._stream, archive = stream, zipfile.ZipFile(stream)
+        records = archive.infolist()
+        if sum(record.file_size for record in records) > _limit(size):
+            raise FormatError(f"{where} unpacks to over {_EXPANSION} times its size.")
+        self.has_checksums = any(record.CRC for record in records)  # torch can be told to write none
+        if self.has_checksums and archive.testzip():
+            raise DamagedError(f"{where} does not match its checksums")
+
+    @property
+    def outline(self) -> Outline:
+        self._stream.seek(0)
+        reader = torch._C.PyTorchFileReader(self._stream)  # zipfile would insist on a checksum
+        return outline(io.BytesIO(reader.get_record("data.pkl")))
+
+    def load(self, *, weights_only: bool) -> Any:
+        return _load(self._stream, "cpu", weights_only=weights_only)
+
+
 def _load(stream: IO[bytes], device: str, *, weights_only: bool = True) -> Any:
     stream.seek(0)
+    return torch.load(stream, map_location=device, weights_only=weights_only, mmap=False)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected pickle protocol")
-        return torch.load(stream, map_location=device, weights_only=weights_only, mmap=False)
-
-
-def _needs(stream: IO[bytes], refusal: Exception) -> str | None:
-    """What the safe loader will not build. None if the pickle is simply broken."""
-    if first := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", str(refusal)):
-        names = [first[1] or first[2]]
-        with suppress(Exception):  # torch lists them for zip archives only
-            stream.seek(0)
-            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(stream)) or names
-        return f"pickled {listed(names)}"
-    # An opcode of a later protocol, in a file whose checksums are right.
-    return "a pickle that torch's safe loader cannot read" if "Unsupported operand" in str(refusal) else None
+        warnings.filterwarnings("ignore", "Detected pickle protocol|Validating sparse tensor")
+        yield
 
 
 def _archive(file: ForeignFile, stream: io.BufferedReader) -> zipfile.ZipFile:
@@ -114,14 +128,6 @@ def _archive(file: ForeignFile, stream: io.BufferedReader) -> zipfile.ZipFile:
     if "data.pkl" not in names:
         raise FormatError(f"{file} is a zip archive, but not one that torch.save wrote. Unpack it first.")
     return archive
-
-
-def _check_archive(stream: IO[bytes], where: str, size: int) -> None:
-    archive = zipfile.ZipFile(stream)
-    if sum(record.file_size for record in archive.infolist()) > _limit(size):
-        raise FormatError(f"{where} unpacks to over {_EXPANSION} times its size.")
-    if any(record.CRC for record in archive.infolist()) and archive.testzip():  # torch can be told to write none
-        raise DamagedError(f"{where} does not match its checksums")
 
 
 def _limit(size: int) -> int:
@@ -164,7 +170,8 @@ def _lazily(file: ForeignFile, archive: zipfile.ZipFile, stream: io.BufferedRead
             raise _NotLazy
         if by_name["data.pkl"].CRC:
             archive.read(by_name["data.pkl"])  # which checks it
-        skeleton = _load(stream, "meta")
+        with _quietly():
+            skeleton = _load(stream, "meta")
     except CheckpointError:
         raise
     except Exception as error:

@@ -127,6 +127,13 @@ def test_what_came_in_place_of_a_file_is_named(problem, name):
     assert problem in verify_source(name)[0]
 
 
+def save_torchscript():
+    """The records that `torch.jit.save` wrote, while torch had it."""
+    with zipfile.ZipFile("w.pt", "w") as archive:
+        for name in ("data.pkl", "code/__torch__.py", "constants.pkl", "version"):
+            archive.writestr(f"w/{name}", b"\x80\x02).")
+
+
 @pytest.mark.parametrize(
     ("write", "named"),
     [
@@ -134,13 +141,12 @@ def test_what_came_in_place_of_a_file_is_named(problem, name):
         (lambda: save(torch.ones(2), "w.pt"), "lone tensor"),
         (lambda: save({"epoch": 3, "x": torch.ones(1)}, "w.pt"), "the keys epoch, x"),
         (lambda: save({"w": torch.ones(2, device="meta")}, "w.pt"), "meta device"),
-        (lambda: torch.jit.save(torch.jit.script(torch.nn.ReLU()), "w.pt"), "TorchScript"),
+        (save_torchscript, "TorchScript"),
         (lambda: save({"w": torch.zeros(1).expand(1 << 40)}, "w.pt"), "64 times"),
         (lambda: save(functools.reduce(lambda inner, _: [inner, inner], range(40), [1]), "w.pt"), "64 times"),
         (lambda: save(functools.reduce(lambda inner, _: {"a": inner}, range(100), {}), "w.pt"), "nested"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_other_contents_are_refused_by_name(write, named):
     write()
     with pytest.raises(FormatError, match=named):
