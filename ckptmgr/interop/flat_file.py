@@ -105,12 +105,15 @@ class FlatFile:
         if (loss := finite(values.get("loss"))) is not None:
             tree["loss"] = loss
         step, epoch = whole(values.get("global_step")), whole(values.get("epoch"), -1)
+        is_imagenet = "arch" in values and not values.keys().isdisjoint(("best_acc1", "best_prec1"))
+        if is_imagenet and epoch:  # torch's ImageNet example, which much is copied from, saves the epoch to start with
+            epoch -= 1
         if step is None:  # LibreYOLO counts no steps, but it updates its average at each
             step = tree.get("ema_updates") or steps_taken(tree["optimizer"][0])
         source.standing = replace(source.standing, step=step, epoch=-1 if epoch is None else epoch)
         if epoch is None:
             source.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
-        elif not self._is_libreyolo and "is_ema_weights" not in values:  # scripts differ, and nothing tells how
+        elif not (self._is_libreyolo or is_imagenet or "is_ema_weights" in values):  # scripts differ in this
             source.remarks.append(f"Its epoch, {epoch}, is taken for the last one finished, counted from 0.")
         if self._lost_live:
             source.remarks.append("Its live weights were not saved, so training would go on from the average.")

@@ -58,7 +58,7 @@ class OldFile:
         try:
             return unpickler.load()
         finally:
-            torch._utils._validate_loaded_sparse_tensors(weights_only)  # type: ignore[no-untyped-call]
+            torch._utils._validate_loaded_sparse_tensors(weights_only)
 
     def _read_row(self) -> list[TypedStorage | None]:
         _, version, _ = (self._next() for _ in range(3))
@@ -129,7 +129,7 @@ class OldFile:
 
 def _dtype(kind: type) -> torch.dtype:
     name = kind.__name__
-    return torch.uint8 if name == "UntypedStorage" else StorageType(name).dtype  # type: ignore[no-untyped-call]
+    return torch.uint8 if name == "UntypedStorage" else StorageType(name).dtype
 
 
 def _view(whole: torch.UntypedStorage, dtype: torch.dtype, offset: int = 0, length: int | None = None) -> TypedStorage:
@@ -138,7 +138,7 @@ def _view(whole: torch.UntypedStorage, dtype: torch.dtype, offset: int = 0, leng
     stop = whole.nbytes() if length is None else start + length * dtype.itemsize
     if not 0 <= start <= stop <= whole.nbytes():
         raise ValueError("a view reaches beyond its storage")
-    return TypedStorage(wrap_storage=whole[start:stop], dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return TypedStorage(wrap_storage=whole[start:stop], dtype=dtype, _internal=True)
 
 
 def _tensor(storage: TypedStorage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

@@ -65,7 +65,7 @@ def outline(stream: IO[bytes]) -> Outline:
 
 def _is_safe(module: str, name: str) -> bool:
     with suppress(pickle.UnpicklingError):
-        _weights_only_unpickler.load(io.BytesIO(_global(module, name) + pickle.STOP))  # type: ignore[no-untyped-call]
+        _weights_only_unpickler.load(io.BytesIO(_global(module, name) + pickle.STOP))
         return True
     return False
 
@@ -75,7 +75,7 @@ def modernized(data: bytes, names: Collection[tuple[str, str]]) -> bytes:
     has_arrays = any(module.startswith("numpy") for module, _ in names)
     steps = list(pickletools.genops(data))
     stops = [*(start for _, _, start in steps[1:]), len(data)]
-    pieces, last = [], (0, None)
+    pieces, last = list[bytes](), (0, None)
     for (code, argument, start), stop in zip(steps, stops, strict=True):
         piece = data[start:stop]
         if code.name in _STRINGS:

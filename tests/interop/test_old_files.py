@@ -74,6 +74,15 @@ def test_an_optimizer_that_is_keyed_by_addresses_resumes_exactly():
     assert same(resumed.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("score", ["best_acc1", "best_prec1"])
+def test_the_imagenet_example_goes_on_with_the_epoch_that_it_names(score):
+    model, optimizer = trained(3)
+    values = {"epoch": 3, "arch": "tiny", "state_dict": model.state_dict(), "optimizer": optimizer.state_dict()}
+    path = save_old(values | {score: 61.5}, "checkpoint.pth.tar")
+    with CheckpointManager("run", model=model, optimizer=adam(model), resume=path) as ckpt:
+        assert list(ckpt.epochs(5)) == [3, 4]
+
+
 def test_sparse_tensors_and_ties():
     tied, sparse = torch.randn(3), torch.eye(3).to_sparse()
     path = save_old({"model": {"a": tied, "b": tied, "sparse": sparse}}, "w.pt")
