@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckptmgr.engine import lazy
-from ckptmgr.engine.lazy import LazyTensor, Stored, read_boxes
+from ckptmgr.engine.lazy import LazyTensor, Stored, materialize, read_boxes
 from ckptmgr.engine.reading import Reader
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import NotFoundError, OptionError, listed
@@ -17,8 +17,9 @@ from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.resolve import SourceLike, store_of
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
-from ckptmgr.release.casting import is_plain_float
+from ckptmgr.release.precision import plain_floats, quant_manifest
 from ckptmgr.release.publishing import ancestor, release
+from ckptmgr.release.quantized import find_quantized
 from ckptmgr.release.request import DTypeLike, Files, Request
 from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
@@ -92,13 +93,16 @@ def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
     sets = [source.released_weights() for source in sources]
     for source, weights in zip(sources[1:], sets[1:], strict=True):
         refuse_misfits(misfits(weights, sets[0]), source.location, f"weights of step {sources[0].standing.step}")
-    if packed := [name for name in sets[0] if name.endswith("weight_packed")]:
+    # Codes that never changed, as under adapters, need no averaging.
+    codes = sorted(find_quantized(sets[0]).codes)
+    if packed := [name for name in codes if name.endswith("weight_packed") or _varies([each[name] for each in sets])]:
         raise OptionError(f"{sources[0].location} has packed weights, which cannot be averaged: {listed(packed, 3)}.")
     origin, scratch = _Mean(), Scratch()
     means: dict[tuple[int, ...], LazyTensor] = {}
     result = dict(sets[0])
+    plain = set(plain_floats(result, quant_manifest(sources[0].tree.get("metadata", {}))))
     for name, first in sets[0].items():
-        if isinstance(first, Stored) and (is_plain_float(name, first) or first.dtype.is_complex):
+        if isinstance(first, Stored) and (name in plain or first.dtype.is_complex):
             terms = tuple(weights[name] for weights in sets)
             dtype = _sum_dtype(first.dtype) if widen else first.dtype
             result[name] = means.setdefault(tuple(map(id, terms)), LazyTensor(origin, terms, dtype, tuple(first.shape)))
@@ -106,6 +110,15 @@ def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
         if isinstance(reader, Reader):
             reader.scratch = scratch  # so that memory does not grow with the number of checkpoints
     return result
+
+
+def _varies(tensors: list[Stored]) -> bool:
+    def contents(stored: Stored) -> torch.Tensor:
+        tensor: torch.Tensor = materialize(stored)
+        return tensor if tensor.is_quantized else tensor.contiguous().reshape(-1).view(torch.uint8)
+
+    first = contents(tensors[0])
+    return not all(torch.equal(first, contents(other)) for other in tensors[1:])
 
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,11 +13,11 @@ from ckptmgr.engine.lazy import Stored, read_boxes
 from ckptmgr.engine.shard import row_major
 from ckptmgr.engine.tensors import as_tensor, raw_bytes
 from ckptmgr.errors import CheckpointError, listed
+from ckptmgr.release.quantized import FLOATS, find_quantized
 from ckptmgr.run.checkpoint import Progress
 from ckptmgr.storage import Write, aligned_buffer
 
 BATCH_BYTES = 32 << 20
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Batch = list[tuple[str, Box]]
 
 
@@ -24,17 +25,11 @@ class CastOverflowError(CheckpointError):
     """A finite value became infinite. After `Cast.spare_overflowing`, none does."""
 
 
-def is_plain_float(name: str, tensor: Stored) -> bool:
-    """False for integers, packed weights and the scales of quantization, which must stay exactly as they are."""
-    last = name.rpartition(".")[2]
-    return tensor.dtype in FLOATS and not last.startswith(("_q_", "weight_packed", "weight_block_"))
-
-
 class Cast:
     def __init__(
         self,
         tensors: Mapping[str, Stored],
-        dtype: torch.dtype | None,
+        dtypes: Mapping[str, torch.dtype],
         where: str,
         *,
         diverged: bool = False,
@@ -42,9 +37,7 @@ class Cast:
     ) -> None:
         """Masks and observers hold infinities on purpose, so those are refused only in a `diverged` checkpoint."""
         self.tensors = tensors
-        self.dtypes = {
-            name: dtype if dtype and is_plain_float(name, tensor) else tensor.dtype for name, tensor in tensors.items()
-        }
+        self.dtypes = {name: dtypes.get(name, tensor.dtype) for name, tensor in tensors.items()}
         self.spared: list[str] = []
         self._where, self._diverged, self._progress = where, diverged, progress
         self._buffers = aligned_buffer(BATCH_BYTES), aligned_buffer(BATCH_BYTES)
@@ -107,12 +100,18 @@ class Cast:
             return after, []
         spans = [(name, slice(*span)) for (name, _), span in zip(batch, itertools.pairwise(offsets), strict=True)]
         suspects = [(name, span) for name, span in spans if not _surely_finite(after[span])]
+        suspects = [(name, span) for name, span in suspects if name not in self._disguised]
         self._refuse("NaN", [name for name, span in suspects if after[span].isnan().any()])
         if self._diverged and old in FLOATS:
             self._refuse("infinities", [name for name, span in suspects if before[span].isinf().any()])
         if new == old:
             return after, []
         return after, [name for name, span in suspects if (after[span].isinf() & before[span].isfinite()).any()]
+
+    @cached_property
+    def _disguised(self) -> set[str]:
+        """Packed bytes that are stored as floats, among which any pattern is valid."""
+        return {name for name in find_quantized(self.tensors).codes if self.tensors[name].dtype in FLOATS}
 
     def _refuse(self, what: str, names: list[str]) -> None:
         if names:

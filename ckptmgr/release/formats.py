@@ -40,7 +40,7 @@ def is_marked(directory: Store, name: str, size: int) -> bool:
 
 def untie(weights: Mapping[str, Any], followers: Collection[str] | None) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors to store, and for each name left out, the one that stands for it. Only `followers` are left out."""
-    tensors = {name: value for name, value in weights.items() if isinstance(value, Stored)}
+    tensors = {name: value for name, value in weights.items() if _is_bytes(value)}
     first: dict[object, str] = {}
     aliases = {}
     for name in sorted(tensors, key=lambda name: followers is not None and name in followers):
@@ -48,6 +48,13 @@ def untie(weights: Mapping[str, Any], followers: Collection[str] | None) -> tupl
         if kept != name and (followers is None or name in followers):
             aliases[name] = kept
     return {name: tensor for name, tensor in tensors.items() if name not in aliases}, aliases
+
+
+def _is_bytes(value: object) -> bool:
+    """Whether its elements are all there is to it. One that torch has quantized carries its scales within."""
+    if isinstance(value, Tensor):
+        return value.layout is torch.strided and not value.is_quantized
+    return isinstance(value, LazyTensor)
 
 
 def _identity(tensor: Stored) -> object:
@@ -61,7 +68,7 @@ def beyond_safetensors(weights: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, value in weights.items()
-        if not isinstance(value, Stored) or value.dtype not in DTYPE_NAMES or value.dtype == torch.complex128
+        if not _is_bytes(value) or value.dtype not in DTYPE_NAMES or value.dtype == torch.complex128
     ]
 
 
@@ -115,7 +122,7 @@ def write_json(value: object, write: Write) -> None:
 def write_pt(
     cast: Cast, weights: Mapping[str, Any], aliases: Mapping[str, str], metadata: Mapping[str, Any], write: Write
 ) -> None:
-    others = materialize({name: value for name, value in weights.items() if not isinstance(value, Stored)})
+    others = materialize({name: value for name, value in weights.items() if not _is_bytes(value)})
     _require_safe_to_load({**metadata, **others})
     values = _gather(cast) | others
     model = {name: values[aliases.get(name, name)] for name in weights}

@@ -15,7 +15,7 @@ from ckptmgr.errors import DamagedError, OptionError, UnstorableError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
-from ckptmgr.release import formats, huggingface, local, remote
+from ckptmgr.release import formats, huggingface, local, precision, remote
 from ckptmgr.release.bundle import Bundle, provenance_in
 from ckptmgr.release.casting import Cast, CastOverflowError
 from ckptmgr.release.output import Producer, constant
@@ -72,7 +72,7 @@ def release(source: Source, request: Request, ancestors: list[Ancestor]) -> str:
         try:
             place = draft.place()
         except CastOverflowError:  # rare enough that the weights are not read beforehand to look for it
-            draft.cast.spare_overflowing()
+            draft.avoid_overflow()
             place = draft.place()
     if spared := draft.cast.spared:
         kept = listed([f"{name} ({DTYPE_NAMES[draft.cast.dtypes[name]]})" for name in spared], 100)
@@ -110,7 +110,27 @@ class _Draft:
         if not tensors:
             raise OptionError(f"{source.location} holds no weights to release.")
         diverged = source.checkpoint is not None and source.checkpoint.diverged
-        self.cast = Cast(tensors, request.dtype, source.location, diverged=diverged, progress=request.progress)
+        self._where = source.location
+        self._new_cast = partial(Cast, tensors, where=source.location, diverged=diverged, progress=request.progress)
+        self._cast_to(request.dtype)
+
+    def _cast_to(self, dtype: torch.dtype | None) -> None:
+        manifest = precision.quant_manifest(self.metadata)
+        if dtype and manifest:
+            self.metadata["quant"] = precision.after_cast(manifest, dtype, self._where)
+        self.cast = self._new_cast(dict.fromkeys(precision.to_cast(self.weights, manifest), dtype) if dtype else {})
+
+    def avoid_overflow(self) -> None:
+        self.cast.spare_overflowing()
+        manifest, spared = precision.quant_manifest(self.metadata), self.cast.spared
+        if not manifest or not precision.has_remainder(manifest):
+            return
+        # LibreYOLO would narrow them on loading, so only a wider remainder can spare them.
+        if precision.is_cast_recipe(manifest) or self.request.dtype == torch.float32:
+            raise OptionError(f"{self._where} has values in {listed(spared)} that its quant.remainder cannot hold.")
+        log.warning("quant.remainder is fp32, and so is every ordinary tensor, since float16 cannot hold them all.")
+        self._cast_to(torch.float32)
+        self.cast.spared = spared
 
     def place(self) -> Store:
         target = self.target
