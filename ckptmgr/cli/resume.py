@@ -23,8 +23,8 @@ from ckptmgr.cli.arguments import (
 )
 from ckptmgr.cli.sources import own, use
 from ckptmgr.cli.terminal import complain, say
-from ckptmgr.errors import CheckpointError, DamagedError, OptionError
-from ckptmgr.redact import SECRET, redact_text
+from ckptmgr.errors import CheckpointError, DamagedError, OptionError, listed
+from ckptmgr.redact import SECRET, VARIABLE, redact_text
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
@@ -78,13 +78,15 @@ def resume(
     else:
         redirect = _announce(listing) if start in (None, "last") else _announce_rollback(listing, str(start), storage)
     if launch:
-        redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, named=launch.named)
+        process = launch.process or msgspec.UNSET
+        redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, process=process, named=launch.named)
     say(("  command    ", "dim"), words.command_line(command))
     say(("  directory  ", "dim"), directory)
     if dry_run:
         return
     if not trusted:
         _ask()
+    command = [VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), argument) for argument in command]
     _become(command, directory, redirect)
 
 
@@ -172,6 +174,11 @@ def _runnable(launch: Launch | None, typed: str) -> Launch:
         problem = "No command was recorded"
     elif SECRET in redact_text(words.command_line(launch.command)):  # so what is shown is always all that is run
         problem = f"A secret was left out of the recorded command ({words.command_line(launch.command)})"
+    elif unset := sorted({name for name in VARIABLE.findall(" ".join(launch.command)) if not os.environ.get(name)}):
+        raise CheckpointError(
+            f"The recorded command ({words.command_line(launch.command)}) takes a secret from the environment. "
+            f"Set {listed(unset)} again, or give the command to run: {typed} -- COMMAND"
+        )
     elif not os.path.isdir(launch.directory):
         problem = f"The command ({words.command_line(launch.command)}) ran in {launch.directory}, which is not here"
     else:

@@ -14,6 +14,7 @@ from ckptmgr.cli.terminal import Styled, print_json, say, table
 from ckptmgr.errors import listed
 from ckptmgr.run import Checkpoint
 from ckptmgr.run.history import read_starts
+from ckptmgr.run.launch import concealing
 from ckptmgr.storage import reporting
 lazy from ckptmgr.engine.lazy import Stored
 lazy from ckptmgr.interop.inventory import dotted, dtype_name, settings, tensors_by_part
@@ -96,7 +97,7 @@ def _origin(checkpoint: Checkpoint) -> Report:
         "set_aside": any(item.set_aside for item in beside if item.order == manifest.order),
         "resumed_at": [start.step for start in line[::-1][1:]],
         "started_from": line[-1].parent if line and not line[-1].lineage else None,
-        "launch": msgspec.to_builtins(line[0].launch) if line else None,
+        "launch": msgspec.to_builtins(line[0].launch and concealing(line[0].launch)) if line else None,
     }
 
 

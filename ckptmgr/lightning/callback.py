@@ -226,7 +226,8 @@ class LibreCheckpoint(ModelCheckpoint):
         network = network_prefix(module, self._network, has_schema="schema_version" in self._metadata)
         state = TrainingState(module, EMA(module, **self._ema) if self._ema else None, network)
         options = replace(self.options, allow_pickle=True) if weights_only is False else self.options
-        target = self._intent.target(self._run, options, start)
+        hyperparameters = [getattr(owner, "hparams", None) for owner in (module, getattr(trainer, "datamodule", None))]
+        target = self._intent.target(self._run, options, start, hyperparameters)
         self._fit = Fit(trainer, self, internals, position, state, target, options, self._metadata)
         self._fit.restore_module()
         if trainer.is_global_zero and not self._intent.named and not self._fit.core.claim.parent:

@@ -14,7 +14,8 @@ from ckptmgr.training.launchers import slurm_job
 def run_name(launch: Launch) -> str:
     """New at each launch, unless the launch is a restart of the same SLURM or torchrun job."""
     if launch.command and (job := _job()):
-        return f"{job}-{fingerprint(launch)[:6]}" + (f"-{launch.ordinal}" if launch.ordinal else "")
+        parts = job, fingerprint(launch)[:6], _as_name(launch.process), str(launch.ordinal or "")
+        return "-".join(filter(None, parts))
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
@@ -27,4 +28,8 @@ def _job() -> str | None:
     if run == "none":  # torchrun's default, so the agent itself stands for the job
         agent = psutil.Process(os.getppid())
         run = f"{agent.create_time():.0f}-{agent.pid}"
-    return "torchrun-" + "".join(character if character.isalnum() else "-" for character in run[:40])
+    return "torchrun-" + _as_name(run)
+
+
+def _as_name(text: str) -> str:
+    return "".join(character if character.isalnum() else "-" for character in text[:40])

@@ -19,6 +19,7 @@ from ckptmgr.manager.fetching import fetch_missing, fetch_stand_in
 from ckptmgr.manager.mirror import Mirror
 from ckptmgr.manager.target import Request, Target
 from ckptmgr.options import Options
+from ckptmgr.redact import redact_text
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
 from ckptmgr.run.launch import remember
@@ -112,7 +113,8 @@ class Claim:
         self._seen.append(listing := Listing.read(self.store))
         # Both, because a start that is damaged or gone must not make a restart roll back again.
         records = [listing.start, listing.checkpoints[-1].manifest if listing.checkpoints else None]
-        recorded, request = [key for record in records if record for key in record.requests], self._target.request
+        recorded = [redact_text(key) for record in records if record for key in record.requests]
+        request = self._target.request
         self._requests = tuple(dict.fromkeys([*recorded, *filter(None, [request.key, self._target.overridden])]))
         used = any(item.is_used for item in self._seen)
         used &= not (request.is_source and request.key in recorded and _is_half_imported(listing))

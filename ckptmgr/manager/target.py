@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from ckptmgr.engine.sanitize import secrets_in
 from ckptmgr.errors import OptionError
 from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.redact import redact_text
 from ckptmgr.run import Listing
-from ckptmgr.run.launch import Redirect, current_launch, next_ordinal
+from ckptmgr.run.launch import Redirect, concealing, current_launch, next_ordinal
 from ckptmgr.run.records import Launch
 from ckptmgr.storage import Location, Store, open_store
 
@@ -78,7 +79,7 @@ class Intent:
         if named and named in (redirect.run, redirect.named):
             Intent._found_by_name = redirect.run
             return redirect
-        if redirect.ordinal != self.launch.ordinal or (redirect.run and redirect.run == Intent._found_by_name):
+        if not redirect.has_place_of(self.launch) or (redirect.run and redirect.run == Intent._found_by_name):
             return None
         # A name with the time in it is new at each launch. One that holds a run is that run's.
         if redirect.run and self.named and Listing.read(open_store(self.named, options.storage_options)).checkpoints:
@@ -88,16 +89,18 @@ class Intent:
             return None
         return redirect
 
-    def target(self, directory: str, options: Options, start: Any = None) -> Target:
+    def target(self, directory: str, options: Options, start: Any = None, hyperparameters: Any = None) -> Target:
         """`start` takes the place of the options `resume` and `init_from`."""
+        given = [options.config, options.metadata, options.storage_options, hyperparameters]
+        launch = concealing(self.launch, secrets_in(given))
         store = open_store(directory, options.storage_options)
         if start is None and options.init_from is not None:
             request = Request.of(options.init_from, weights_only=True)
         else:
             request = Request.of(options.resume if start is None else start)
         if (redirect := self._own_redirect(options)) is None:
-            return Target(store, self.launch, request, refuses_use=options.resume == "never")
+            return Target(store, launch, request, refuses_use=options.resume == "never")
         if redirect.resume == "auto":
-            return Target(store, self.launch, request)
+            return Target(store, launch, request)
         asked = Request.of(redirect.resume)
-        return Target(store, self.launch, replace(asked, key=f"{asked.key} {redirect.nonce}".strip()), request.key)
+        return Target(store, launch, replace(asked, key=f"{asked.key} {redirect.nonce}".strip()), request.key)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import nn
 
 from ckptmgr.engine.tensors import DTYPE_NAMES
 from ckptmgr.engine.weights import plain_name, unwrapped
-from ckptmgr.redact import is_secret_name, redact_text
+from ckptmgr.redact import redact_data, redact_text
+from ckptmgr.secrecy import is_named_secret, is_secret_name
 
 CONFIG = "config.json"
 TIED = "tied_weights.json"
@@ -47,10 +49,19 @@ def followers(files: Mapping[str, str]) -> set[str] | None:
 
 def released_files(files: Mapping[str, str], dtype: torch.dtype | None) -> dict[str, str]:
     """`dtype` is what the model is to be loaded in, if that is not what it was trained in."""
-    released = {name: text for name, text in files.items() if name != TIED}
+    released = {name: _without_secrets(text) for name, text in files.items() if name != TIED}
     if dtype and CONFIG in released:
         released[CONFIG] = _text(_with_dtype(json.loads(released[CONFIG]), dtype))
     return released
+
+
+def _without_secrets(text: str) -> str:
+    """The config of a foreign directory has not been through `describe`."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(text), dict):
+            settings = {key: value for key, value in record.items() if key not in _LABELS}
+            return text if redact_data(settings) == settings else _text(_public(record))
+    return text
 
 
 def _followers(model: nn.Module) -> list[str]:
@@ -91,7 +102,8 @@ def _public(value: Any) -> Any:
 def _is_private(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return isinstance(value, dict) and is_secret_name(key)
-    return key in ("_name_or_path", "name_or_path") or is_secret_name(key) or (os.path.isabs(value) and len(value) > 1)
+    is_path = key in ("_name_or_path", "name_or_path") or (os.path.isabs(value) and len(value) > 1)
+    return is_path or is_named_secret(key, value)
 
 
 def _text(record: object) -> str:

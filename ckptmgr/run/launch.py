@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import multiprocessing
 import os
+import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,11 +14,12 @@ import msgspec
 import platformdirs
 import psutil
 
-from ckptmgr.redact import redact_command
+from ckptmgr.redact import recorded_command
 from ckptmgr.run.records import Launch
 
 REDIRECT = "CKPTMGR_RESUME"
 _ordinals = itertools.count()
+_HELPER = re.compile(r"from multiprocessing\.(spawn|forkserver) import|loky\.backend\.popen_loky")
 
 
 class Redirect(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,10 +28,16 @@ class Redirect(msgspec.Struct, frozen=True, kw_only=True):
     run: str | None = None
     """The run to continue. None if the script's own run is to start from `resume`, a foreign source."""
     ordinal: int = 0
+    process: str | msgspec.UnsetType = msgspec.UNSET
     named: str | None = None
     resume: int | str = "auto"
     nonce: str = ""
     """Makes a rollback a new request, which restarts of the same launch then do not repeat."""
+
+    def has_place_of(self, launch: Launch) -> bool:
+        """Each process that a script starts counts its runs from 0, as the trials of a sweep do."""
+        same_process = not self.process or not launch.process or self.process == launch.process
+        return same_process and self.ordinal == launch.ordinal
 
     @classmethod
     def from_environment(cls) -> Redirect | None:
@@ -42,7 +51,12 @@ def next_ordinal() -> int:
 
 def current_launch(ordinal: int, named: str | None) -> Launch:
     command, directory = _user_command()
-    return Launch(tuple(redact_command(command)), directory, ordinal, named)
+    return Launch(tuple(recorded_command(command)), directory, ordinal, named, _process_name())
+
+
+def concealing(launch: Launch, secrets: Iterable[str] = ()) -> Launch:
+    """Only the config tells that the value of an option such as `-p` is a password."""
+    return msgspec.structs.replace(launch, command=tuple(recorded_command(launch.command, secrets)))
 
 
 def remember(launch: Launch) -> None:
@@ -64,19 +78,44 @@ def _marker(launch: Launch) -> Path:
     return platformdirs.user_state_path("ckptmgr") / "launches" / fingerprint(launch)
 
 
+def _process_name() -> str:
+    """Such as `Process-2`. The ranks of a job have none, since they share one run."""
+    distributed = sys.modules.get("torch.distributed")
+    is_rank = "LOCAL_RANK" in os.environ or (
+        distributed and distributed.is_available() and distributed.is_initialized()
+    )
+    return multiprocessing.current_process().name if multiprocessing.parent_process() and not is_rank else ""
+
+
 def _user_command() -> tuple[list[str], str]:
     """The command that the user typed, which is an ancestor's if torchrun or multiprocessing started this process."""
     with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in os.environ:
             for ancestor in psutil.Process().parents():
-                if "TORCHELASTIC_RUN_ID" not in ancestor.environ():
+                if "TORCHELASTIC_RUN_ID" not in ancestor.environ() and not _is_helper(ancestor.cmdline()):
                     if any("torchrun" in word or "torch.distributed." in word for word in ancestor.cmdline()):
                         return ancestor.cmdline(), ancestor.cwd()
                     break
-        if "--multiprocessing-fork" in sys.orig_argv and (parent := multiprocessing.parent_process()):
-            return [sys.executable, *psutil.Process(parent.pid).cmdline()[1:]], _first_directory()
-    interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[:1] in ([], [""], ["-"])
-    return [] if interactive else [sys.executable, *sys.orig_argv[1:]], _first_directory()
+    arguments = _starter_arguments() if _is_helper(sys.orig_argv) else sys.orig_argv[1:]
+    in_notebook = "ipykernel" in sys.modules or any("ipykernel" in word for word in arguments[:3])
+    interactive = hasattr(sys, "ps1") or in_notebook or sys.argv[:1] in ([], [""], ["-"])
+    return [] if interactive or not arguments else [sys.executable, *arguments], _first_directory()
+
+
+def _is_helper(command: list[str]) -> bool:
+    """Whether multiprocessing, or joblib's kind of it, made this command up. A fork has the command of its parent."""
+    return any(flag in ("-c", "-m") and _HELPER.search(code) for flag, code in itertools.pairwise(command))
+
+
+def _starter_arguments() -> list[str]:
+    """Of the program that the helpers come from. No arguments if it has ended, and another has adopted them."""
+    with suppress(psutil.Error):
+        if parent := multiprocessing.parent_process():
+            process = psutil.Process(parent.pid)
+            starter = next((each for each in (process, *process.parents()) if not _is_helper(each.cmdline())), None)
+            if starter and starter.exe() == psutil.Process().exe():
+                return starter.cmdline()[1:]
+    return []
 
 
 def _first_directory() -> str:
@@ -89,7 +128,5 @@ def _first_directory() -> str:
     script, typed = getattr(main, "__file__", None) or "", os.sep + sys.argv[0] if sys.argv else ""
     if typed and script.endswith(typed):
         return script.removesuffix(typed) or os.sep
-    return _IMPORTED_IN
-
-
-_IMPORTED_IN = os.getcwd()
+    # Where multiprocessing was imported, which it hands down to the processes that it starts.
+    return getattr(multiprocessing.process, "ORIGINAL_DIR", None) or os.getcwd()

@@ -121,6 +121,8 @@ class Launch(msgspec.Struct, frozen=True):
     """How many runs the script had opened before this one."""
     named: str | None
     """The run directory that the script asked for."""
+    process: str = ""
+    """The name that multiprocessing gave the trainer's process, if it started it, and not as a rank."""
 
 
 class Start(msgspec.Struct, frozen=True, kw_only=True):

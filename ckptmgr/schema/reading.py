@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ckptmgr.redact import redact_data
 from ckptmgr.schema.fields import RELEASE_KEYS, Fields, is_positive
 from ckptmgr.schema.names import full_names
 from ckptmgr.schema.tasks import canonical_task
@@ -27,4 +28,10 @@ def read_metadata(checkpoint: Fields) -> dict[str, Any]:
         values.setdefault("nc", len(names))
         if has_classes(values):
             values["names"] = full_names(names, values["nc"])
-    return values
+    return without_secrets(values)
+
+
+def without_secrets(metadata: Fields) -> dict[str, Any]:
+    """A class may be called anything."""
+    labels = {"names": metadata["names"]} if "names" in metadata else {}
+    return {**redact_data({**metadata, **dict.fromkeys(labels)}), **labels}

@@ -18,6 +18,7 @@ from ckptmgr.schema.fields import (
     is_positive,
 )
 from ckptmgr.schema.names import coco_names, full_names
+from ckptmgr.schema.reading import without_secrets
 from ckptmgr.schema.tasks import canonical_task
 from ckptmgr.schema.validation import validate_checkpoint_metadata
 
@@ -62,7 +63,7 @@ def checked_metadata(metadata: Fields | None) -> dict[str, Any]:
     """The `metadata` option in canonical form. Without any required key, it is the user's own and claims nothing."""
     if metadata is not None and not isinstance(metadata, Mapping):
         raise CheckpointMetadataError(f"metadata must be a dict, not a {type(metadata).__name__}.")
-    values: dict[str, Any] = plain(metadata or {}, "metadata")
+    values: dict[str, Any] = without_secrets(plain(metadata or {}, "metadata"))
     if taken := [key for key in values if key in TRAINING_KEYS | WEIGHT_KEYS or not isinstance(key, str)]:
         raise CheckpointMetadataError(f"metadata cannot have the key {listed(taken)}, which a checkpoint uses itself.")
     if not (claimed := [key for key in REQUIRED if key in values]):

@@ -140,6 +140,17 @@ def test_a_secret_argument_is_never_recorded_and_must_be_given_again():
     assert python("-m", "ckptmgr", "resume", "a", "--", sys.executable, *arguments, RUNS="a")[0] == ["a 3"]
 
 
+def test_a_secret_argument_from_the_environment_is_put_back():
+    Path("train.py").write_text("import sys\nprint(sys.argv[1:])" + PLAIN)
+    arguments = ["train.py", "--login", "hunter2", "hub=https://me:hunter2@example.invalid"]
+    python(*arguments, RUNS="a", KILL="a 3", ACME_TOKEN="hunter2", code=-signal.SIGKILL)
+    assert not any(b"hunter2" in data for data in contents("a").values())
+    assert "Set ACME_TOKEN again" in resume("a", code=1)[1]
+    trained, said = resume("a", RUNS="a", ACME_TOKEN="renewed3")
+    assert trained == ["a 3"] and said.count("renewed3") == 2
+    assert "['--login', 'renewed3', 'hub=https://me:renewed3@example.invalid']" in said
+
+
 def test_another_tools_file_is_continued_in_the_scripts_own_run():
     Path("train.py").write_text(PLAIN)
     model = torch.nn.Linear(2, 1)
