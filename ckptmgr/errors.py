@@ -31,6 +31,10 @@ class MismatchError(CheckpointError):
     """A checkpoint does not fit the model, or the run's settings have changed."""
 
 
+class DivergedError(CheckpointError):
+    """Training has left values that are not finite, and they have stayed."""
+
+
 class UnstorableError(CheckpointError, TypeError):
     """A value cannot be saved without pickle."""
 

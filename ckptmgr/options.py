@@ -33,6 +33,7 @@ class Options:
     allow_changes: Any = None
     init_from: Any = None
     allow_pickle: bool = False
+    on_divergence: str = "stop"
     metadata: Any = None
     config: Any = None
     max_staging_bytes: int | None = None
@@ -62,6 +63,7 @@ class Options:
         self._require("allow_pickle", isinstance(self.allow_pickle, bool), "True or False")
         self._require("monitor", self.monitor is None or (isinstance(self.monitor, str) and self.monitor), "a name")
         self._require("mode", self.mode in (None, "min", "max"), "'min' or 'max'")
+        self._require("on_divergence", self.on_divergence in ("stop", "warn"), "'stop' or 'warn'")
         self._require("resume", _whole(self.resume, 0) or _location(self.resume), "'auto', 'never', a step or a source")
         for name in ("init_from", "mirror"):
             self._require(name, _optional(self, name) or _location(getattr(self, name)), "a path or URL")

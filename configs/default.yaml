@@ -24,6 +24,7 @@ keep_every_steps: null
 resume: auto            # Or never, best, a step, or a source.
 allow_changes: null     # Keys that may differ from the run being resumed, or true for all.
 init_from: null         # A source whose weights alone start a new run.
+on_divergence: stop     # Raise when the weights stay NaN or infinite. `warn` trains on.
 allow_pickle: false     # Lets a foreign file run the code in it.
 
 # What is stored beside the weights.

@@ -29,7 +29,13 @@ lazy from ckptmgr.interop.source import Source
 
 Entry = dict[str, Any]
 Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
-_ENDINGS = {"finished": "Finished", "closed": "Closed", "signal": "Stopped by a signal", "error": "Ended by an error"}
+_ENDINGS = {
+    "finished": "Finished",
+    "closed": "Closed",
+    "signal": "Stopped by a signal",
+    "diverged": "Diverged",
+    "error": "Ended by an error",
+}
 _STYLES = {"damaged": "red", "diverged": "yellow", "set aside": "dim", "best": "green"}
 
 

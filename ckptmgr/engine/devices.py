@@ -14,6 +14,14 @@ _HEADROOM = 1 << 30
 _FOR_EVERY_DEVICE = 1
 
 
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether so many bytes fit twice over in memory that training has never asked for."""
+    if device.type != "cuda":
+        return False
+    given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    return torch.cuda.mem_get_info(device)[0] - given_back >= 2 * size + _HEADROOM
+
+
 class Pinned:
     """Page-locks a buffer for as long as this lives. Unlike torch's pinned allocator, it does not round the size up."""
 
@@ -51,11 +59,8 @@ class SideStream:
         return {tensor.get_device() for tensor in tensors} <= {-1, self.device.index}
 
     def clone_if_room(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """Copies on the device, if they fit twice over in memory that training has never asked for."""
         size = sum(tensor.nbytes for tensor in tensors.values())
-        given_back = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)
-        room = torch.cuda.mem_get_info(self.device)[0] - given_back
-        if room < 2 * size + _HEADROOM or not self._covers(tensors.values()):
+        if not has_room(self.device, size) or not self._covers(tensors.values()):
             return None
         # Allocated under this stream, the copies take no block that the training's allocator has cached.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream), torch.no_grad():

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+LEAST_BUDGET = 128 << 20
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -25,7 +27,7 @@ def default_budget() -> int:
     """Half of what is free, on the machine and under the job's limit, shared among the ranks of this machine."""
     neighbours = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or "1"
     free = min([psutil.virtual_memory().available, *_cgroup_room()])
-    return max(free // 2 // (int(neighbours) if neighbours.isdigit() else 1), 128 << 20)
+    return max(free // 2 // (int(neighbours) if neighbours.isdigit() else 1), LEAST_BUDGET)
 
 
 def _cgroup_room() -> list[int]:

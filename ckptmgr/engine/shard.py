@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 import numpy as np
@@ -80,6 +80,16 @@ class ShardBuffer:
                 run = self.data[max(start, len(self._header) + first) : min(start + CHUNK, len(self._header) + last)]
                 finite = finite and (not run or dtype not in _INFINITY or _is_finite(run, dtype))
         return tuple(hashes), finite
+
+    def flaws(self) -> Iterator[tuple[str, str]]:
+        """`"nan"` or `"inf"`, and the name of each tensor that holds one."""
+        payload = self.data[len(self._header) :]
+        for piece, (start, stop) in zip(self.pieces, itertools.pairwise(self._offsets), strict=True):
+            if piece.dtype in _INFINITY and stop > start and not _is_finite(payload[start:stop], piece.dtype):
+                width, infinity = _INFINITY[piece.dtype]
+                magnitudes = np.frombuffer(payload[start:stop], f"<u{width}") & (1 << (8 * width - 1)) - 1
+                yield from [("nan", piece.name)] * bool((magnitudes > infinity).any())
+                yield from [("inf", piece.name)] * bool((magnitudes == infinity).any())
 
 
 def _is_finite(data: memoryview, dtype: str) -> bool:

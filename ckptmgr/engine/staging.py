@@ -26,7 +26,7 @@ class Group:
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     watched: bool = False
-    """A value that is not finite here means that training has diverged."""
+    """Whether the writer looks for values that are not finite."""
     deferred: bool = False
     """Nothing changes these before `Snapshot.wait_for_copy`, so they may be copied in the background."""
     synchronized: bool = False

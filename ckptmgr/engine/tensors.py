@@ -70,8 +70,7 @@ def as_tensor(data: Bytes) -> Tensor:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's elements in row-major order, in place if it is dense and on the CPU."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    return _flat_bytes(tensor.detach().cpu()).numpy().data
 
 
 def content_hash(tensors: Sequence[Tensor]) -> int:
@@ -79,6 +78,22 @@ def content_hash(tensors: Sequence[Tensor]) -> int:
     for tensor in tensors:
         hasher.update(_in_place(tensor) if is_dense(tensor) else raw_bytes(tensor))
     return hasher.intdigest()
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of this rank's shares."""
+    first, second = local(first), local(second)
+    if first.shape != second.shape or first.dtype is not second.dtype:
+        return False
+    if is_dense(first) and is_dense(second) and sys.platform != "win32":
+        size, addresses = ctypes.c_size_t(first.nbytes), map(ctypes.c_void_p, (first.data_ptr(), second.data_ptr()))
+        return not _libc().memcmp(*addresses, size)
+    return torch.equal(*(_flat_bytes(tensor.to(first.device)) for tensor in (first, second)))
+
+
+def _flat_bytes(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _in_place(tensor: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Writing one rank's files of a checkpoint."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +28,8 @@ _HASHERS = min(1 + (os.cpu_count() or 1) // 4, 4)
 @dataclass
 class Written:
     files: list[File]
-    finite: bool
+    flaws: list[tuple[str, str]]
+    """See `ShardBuffer.flaws`."""
     sent: int
     """Bytes written, which leaves out the files that were reused."""
 
@@ -44,7 +45,7 @@ class Earlier:
 class _Hashed(NamedTuple):
     file: File
     data: Bytes
-    finite: bool = True
+    flaws: Sequence[tuple[str, str]] = ()
     item: Staged | None = None
 
 
@@ -60,7 +61,7 @@ def write_snapshot(
     def hash_shard(item: Staged) -> _Hashed:
         shard = snapshot.contents(item)
         hashes, finite = shard.scan(check_finite=item.watched)
-        return _Hashed(File(shard.name, shard.size, hashes), shard.data, finite, item)
+        return _Hashed(File(shard.name, shard.size, hashes), shard.data, () if finite else list(shard.flaws()), item)
 
     def hash_json(name: str, value: Any) -> _Hashed:
         data = msgspec.json.encode(value)
@@ -77,7 +78,7 @@ def write_snapshot(
         progress()
         if hashed.item:
             snapshot.release(hashed.item)
-        results.append(Written([file], hashed.finite, 0 if reused else file.size))
+        results.append(Written([file], list(hashed.flaws), 0 if reused else file.size))
 
     jobs = [partial(hash_shard, item) for item in snapshot.shards]
     # The small files go second, where their syncs hide behind the shards'.
@@ -90,7 +91,7 @@ def write_snapshot(
             lambda job: job(), store, jobs, makers=_HASHERS, users=max(directory.threads, _WRITERS), ahead=len(jobs)
         )
     files = [file for result in results for file in result.files]
-    return Written(files, all(result.finite for result in results), sum(result.sent for result in results))
+    return Written(files, [flaw for result in results for flaw in result.flaws], sum(result.sent for result in results))
 
 
 @contextmanager

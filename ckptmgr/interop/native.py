@@ -54,8 +54,9 @@ def _checked(tree: dict[str, Any], checkpoint: Checkpoint) -> Tree:
 def _merge(tree: Tree, other: Tree) -> None:
     """Add what only `other` holds: a pipeline stage's weights, or a share of a partitioned optimizer."""
     tree["model"] = {**tree["model"], **other["model"], **tree["model"]}
-    if "ema" in tree:
-        tree["ema"] = {**tree["ema"], **other.get("ema", {}), **tree["ema"]}
+    for key in ("ema", "scored"):
+        if key in tree:
+            tree[key] = {**tree[key], **other.get(key, {}), **tree[key]}
     pairs = zip(tree.get("optimizer", []), tree.get("parameter_names", []), strict=False)
     others = zip(other.get("optimizer", []), other.get("parameter_names", []), strict=False)
     for (optimizer, names), (more, more_names) in zip(pairs, others, strict=False):

@@ -18,6 +18,8 @@ class Tree(TypedDict, total=False):
     """The live weights, under plain names."""
     ema: dict[str, Any]
     ema_updates: int
+    scored: dict[str, Any]
+    """The weights to release, if they are neither of those."""
     optimizer: list[dict[str, Any]]
     """The state dict of each optimizer, as torch lays it out."""
     parameter_names: list[list[str]]
@@ -76,6 +78,8 @@ class Source:
 
     def scored_weights(self) -> dict[str, Any]:
         """The set that was scored, or else the average."""
+        if "scored" in self.tree:
+            return self.tree["scored"]
         return self.tree["ema"] if "ema" in self.tree and self.standing.weights == "ema" else self.tree["model"]
 
     def released_weights(self) -> dict[str, Any]:
@@ -111,6 +115,8 @@ class Source:
         if "ema" in tree:
             average = self.in_network(tree["ema"])
             flat |= {"model": average, "ema": average, "train_model": live, "ema_updates": tree.get("ema_updates", 0)}
+        if "scored" in tree:
+            flat |= {"model": self.released_weights(), "train_model": live, "is_ema_weights": False}
         return flat
 
 

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Sin
 from ckptmgr.config import read_config
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
 from ckptmgr.interop.resolve import use_source
-from ckptmgr.lightning import private
+from ckptmgr.lightning import last, private
 from ckptmgr.lightning.fit import Fit
 from ckptmgr.lightning.naming import run_name
 from ckptmgr.lightning.position import Position
@@ -30,6 +30,7 @@ from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import open_store
 from ckptmgr.training.ema import DECAY, EMA, TAU, check_settings
 from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.schedules import Schedules
 
 _STRATEGIES = (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
 
@@ -38,10 +39,11 @@ class _Chosen(str):
     """A path that remembers whether it was asked for as `"best"` or `"last"`, which Lightning does not pass on."""
 
     word: str
+    run: str | None
 
-    def __new__(cls, path: str, word: str) -> _Chosen:
+    def __new__(cls, path: str, word: str, run: str | None = None) -> _Chosen:
         chosen = super().__new__(cls, path)
-        chosen.word = word
+        chosen.word, chosen.run = word, run
         return chosen
 
 
@@ -74,6 +76,7 @@ class LibreCheckpoint(ModelCheckpoint):
             raise OptionError(f"publish must be True or False, not {publish!r}.")
         self._intent = Intent(directory)
         self._name, self._has_fitted = run_name(self._intent.launch), False
+        self._wants_last = False
         self.dirpath = self._run = self._intent.directory(self.options)
 
     @classmethod
@@ -97,7 +100,8 @@ class LibreCheckpoint(ModelCheckpoint):
     @property
     def ema(self) -> EMA | None:
         """The average of the fit that is running."""
-        return self._fit.core.state.ema if self._fit else None
+        ema = self._fit.core.state.ema if self._fit else None
+        return ema if isinstance(ema, EMA) else None
 
     def _select(self, which: str) -> Checkpoint | None:
         with suppress(NotFoundError, DamagedError):
@@ -114,6 +118,8 @@ class LibreCheckpoint(ModelCheckpoint):
             path = path or ("" if scored else self.last_model_path)
         else:
             found = self._select("release")
+            if found and found.manifest.scored and found.manifest.weights == "final":
+                found = self._select("best")
             scored, path = bool(found and found.manifest.scored), found.path if found else ""
         return _Chosen(path, "best" if scored else "last") if private.is_asked_by_lightning() else path
 
@@ -125,8 +131,8 @@ class LibreCheckpoint(ModelCheckpoint):
 
     @property
     def last_model_path(self) -> str:
-        last = self._fit.core.saver.last if self._fit else self._select("last")
-        return last.path if last else ""
+        found = self._fit.core.saver.last if self._fit else self._select("last")
+        return found.path if found else ""
 
     @last_model_path.setter
     def last_model_path(self, path: str) -> None:
@@ -143,9 +149,12 @@ class LibreCheckpoint(ModelCheckpoint):
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         # Lightning opens the result without our storage options, so it gets a path that exists everywhere.
-        if not self._run and trainer.state.fn != "fit":
-            raise NotFoundError("There is no last checkpoint: this LibreCheckpoint names no run, and has not trained.")
-        return {_Chosen(os.curdir, "last")} if self._run else set()
+        self._wants_last = trainer.state.fn == "fit"
+        if self._run or trainer.state.fn == "fit":
+            return {_Chosen(os.curdir, "last")}
+        if run := last.newest_run(last.default_directory(trainer, self.options.storage_options)):
+            return {_Chosen(os.curdir, "last", run)}
+        raise NotFoundError("There is no last checkpoint: this LibreCheckpoint names no run, and has not trained.")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer, Trainer):
@@ -173,8 +182,9 @@ class LibreCheckpoint(ModelCheckpoint):
         if sum(isinstance(callback, LibreCheckpoint) for callback in trainer.checkpoint_callbacks) > 1:
             raise OptionError("A trainer takes one LibreCheckpoint. For a second location, give it mirror=.")
         if self._run is None:
-            self._choose_directory(trainer)
-        position, optimizers = Position(trainer, internals), list[Tracked]()
+            self._choose_directory(trainer, newest=self._wants_last)
+        self._wants_last = False
+        position, optimizers, schedules = Position(trainer, internals), list[Tracked](), [Schedules([], [])]
         undo.callback(position.close)
         undo.callback(self._close_fit)
 
@@ -185,10 +195,11 @@ class LibreCheckpoint(ModelCheckpoint):
         def track(make_optimizers: Callable[[Trainer], None], trainer: Trainer) -> None:
             make_optimizers(trainer)
             optimizers[:] = [Tracked(optimizer, note_step) for optimizer in trainer.optimizers]
+            schedules[0] = Schedules(optimizers, [config.scheduler for config in trainer.lr_scheduler_configs])
 
         def start(_lightnings_signal_handlers: object) -> None:
             if self._fit and trainer.state.fn == "fit":
-                self._fit.start(optimizers)
+                self._fit.start(optimizers, schedules[0])
 
         def restore(stock: Callable[..., None], *arguments: Any) -> None:
             if trainer.state.fn == "fit":
@@ -198,11 +209,19 @@ class LibreCheckpoint(ModelCheckpoint):
 
         internals.wrap(restore=restore, make_optimizers=track, before_running=start)
 
-    def _choose_directory(self, trainer: Trainer) -> None:
-        root = os.fspath(trainer.default_root_dir).rstrip("/")
-        self.dirpath = self._run = trainer.strategy.broadcast(
-            open_store(f"{root}/checkpoints/{self._name}", self.options.storage_options).url
-        )
+    def _choose_directory(self, trainer: Trainer, *, newest: bool = False) -> None:
+        root = last.default_directory(trainer, self.options.storage_options)
+        own = root / self._name
+        found = last.newest_run(root) if newest and not Listing.read(own).checkpoints else None
+        self.dirpath = self._run = trainer.strategy.broadcast(found or own.url)
+
+    def _last_of_stock_callback(self, trainer: Trainer) -> str | None:
+        """A script that has changed its callback goes on from the `last.ckpt` that it had."""
+        options = self.options.storage_options
+        run = open_store(self._run or "", options)
+        if self._intent.named or Listing.read(run).checkpoints:
+            return last.last_file(run, options)
+        return last.last_file(last.stock_directory(trainer, options), options)
 
     def _open_run(
         self,
@@ -221,6 +240,8 @@ class LibreCheckpoint(ModelCheckpoint):
         self.dirpath = self._run = trainer.strategy.broadcast(self._run)
         assert self._run
         self._has_fitted = True
+        if start == "last":
+            start = trainer.strategy.broadcast(self._last_of_stock_callback(trainer)) or start
         module = trainer.lightning_module
         convert_precision(trainer)
         network = network_prefix(module, self._network, has_schema="schema_version" in self._metadata)
@@ -248,12 +269,14 @@ class LibreCheckpoint(ModelCheckpoint):
         elif os.fspath(path).endswith(".ckpt"):
             stock(path, weights_only)
         else:
+            options = self.options.storage_options
             is_last = isinstance(path, _Chosen) and path.word == "last"
+            run = (path.run or self._run) if is_last else None
             use_source(
-                self._run if is_last and self._run else path,
+                (run and last.last_file(open_store(run, options), options)) or run or path,
                 partial(load_for_inference, trainer, internals),
                 "last" if is_last else "release",
-                storage_options=self.options.storage_options,
+                storage_options=options,
                 allow_pickle=self.options.allow_pickle or weights_only is False,
             )
 

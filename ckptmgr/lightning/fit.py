@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from ckptmgr.engine.lazy import Loader
 from ckptmgr.engine.memory import collector_paused
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.interop.lightning_layout import from_lightning
+from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Source, Tree
-from ckptmgr.lightning import private
-from ckptmgr.lightning.attributes import is_hooked
+from ckptmgr.lightning import private, swa
 from ckptmgr.lightning.position import Position
 from ckptmgr.lightning.restoring import adapts_checkpoints, has_averaging, read_module
+from ckptmgr.lightning.scoring import holding_scored_weights
 from ckptmgr.log import log
-from ckptmgr.manager import settings
+from ckptmgr.manager import changes, settings
 from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
@@ -28,6 +30,7 @@ from ckptmgr.options import Options
 from ckptmgr.run.records import Ending, Reason, Weights
 from ckptmgr.training import rng
 from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.schedules import Schedules
 
 
 class Fit:
@@ -52,7 +55,6 @@ class Fit:
         """Set when an optimizer steps, which `global_step` misses if the module goes around Lightning's wrapper."""
         self._validation_names: set[str] = set()
         self._validated_step = -1
-        self._hooks_change_weights = False
         self._resumed: tuple[Source, dict[str, Any], Tree] | None = None
         self._averaged_step = 0
         self._validated = self._out_of_time = False
@@ -96,24 +98,28 @@ class Fit:
         rest = state.request_training(stored, loader, source.location)
         return source, *read_module(self._trainer, self._internals, state, source, stored, loader, rest)
 
-    def start(self, optimizers: list[Tracked]) -> None:
+    def start(self, optimizers: list[Tracked], schedules: Schedules) -> None:
         """The model is on its device and the optimizers exist."""
         trainer, core, state = self._trainer, self.core, self.core.state
-        state.optimizers, state.data_parallel = optimizers, trainer.strategy.model
-        state.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        hyperparameters = {
-            "hparams": trainer.lightning_module.hparams,
-            "datamodule": getattr(trainer.datamodule, "hparams", None),
-        }
-        core.settings = settings.describe(optimizers, state.ema, config=core.options.config, **hyperparameters)
+        state.optimizers, state.data_parallel, state.schedules = optimizers, trainer.strategy.model, schedules
+        state.schedulers = _schedulers(trainer)
+        core.recipe.is_a_fit = True
+        core.recipe.set_limits(trainer.max_epochs, trainer.max_steps)
+        core.recipe.describe(
+            state, hparams=trainer.lightning_module.hparams, datamodule=getattr(trainer.datamodule, "hparams", None)
+        )
         with state.weights.unchanging():
             exact = self._restore_training(*self._resumed) if self._resumed else None
         if state.ema and not self._resumed:
             state.ema.reset()  # only now do all ranks hold the same weights
         self._resumed = None
         core.step, core.epoch, self._averaged_step = trainer.global_step, trainer.current_epoch - 1, trainer.global_step
-        core.begin()
         self._position.start(core, exact)
+        if exact and self._internals.has_nothing_to_train and not self._position.has_open_batch:
+            self._internals.make_loaders()
+            core.recipe.trial.note_data(self._position.fingerprints())
+            core.recipe.require_same_trial()
+        core.begin()
         self._internals.wrap(
             validate=self._validate, batch_end=self._batch_end, epoch_end=self._epoch_end, train_end=self._train_end
         )
@@ -122,19 +128,21 @@ class Fit:
         """Returns what an exact resume still needs, if the checkpoint allows one."""
         core, where = self.core, source.location
         is_own = "fit" in tree.get("loop", {})
-        changed = core.check_settings(source.standing, tree, where) if is_own else set()
+        changed = core.check_settings(source)
+        core.recipe.announce(changed)
         tree |= Tree(optimizer=checkpoint.get("optimizer_states", []), scheduler=checkpoint.get("lr_schedulers", []))
         if core.state.lacks_moments(source.tree):  # it could not be known before the optimizers were made
             loader = Loader(to_devices=True)
             tree["optimizer"] = core.state.request_training(core.state.aligned(source), loader, where)["optimizer"]
             loader.read()
-        if not settings.replaces_optimizer(changed):
+        if not changes.replaces_optimizer(changed):
             core.state.match(tree, where, whole=True)
         self._internals.restore_loops(checkpoint)
-        core.state.load_training(tree, where, changed)
+        swa.resume_scheduler(self._trainer, self._internals)
+        core.state.schedulers = _schedulers(self._trainer)
+        core.state.load_training(tree, source, changed)
         core.loss = tree.get("loss")
         if is_own:
-            self._hooks_change_weights = tree["loop"]["fit"]["hooks_change_weights"]
             return Tree(loop=tree["loop"], rng_state=tree["rng_state"])
         rng.restore(core.own_random_state(tree))
         return None
@@ -150,7 +158,8 @@ class Fit:
         dumped["model"] = weights.plainly(dumped["model"])
         if "ema" in dumped:
             dumped["ema"] = weights.plainly(dumped["ema"])
-        tree["loop"]["fit"] = self._position.capture() | {"hooks_change_weights": self._hooks_change_weights}
+        tree["loop"]["fit"] = self._position.capture()
+        self.core.recipe.trial.note_data(self._position.fingerprints())
         return tree | dumped
 
     def batch_done(self, outputs: Any) -> None:
@@ -159,6 +168,8 @@ class Fit:
             # Lightning hands the hooks the loss divided by the number of batches to accumulate.
             scale = self._trainer.accumulate_grad_batches
             self.core.loss = loss.detach() * scale if scale > 1 else loss.detach()
+            if not self._trainer.lightning_module.automatic_optimization:  # then it is the module's own tensor
+                self.core.loss = self.core.loss.clone()
         if (ema := self.core.state.ema) and (self.stepped or self._trainer.global_step > self._averaged_step):
             self._averaged_step = self._trainer.global_step
             ema.update()
@@ -167,10 +178,14 @@ class Fit:
         trainer, core, ema = self._trainer, self.core, self.core.state.ema
         if trainer.sanity_checking:
             return run()
-        if not self._over:
+        if not (self._over or self._internals.only_fits_batch_norm):
             self._stop_if_signalled()
         before = self._internals.latest_metrics()
-        with ema.applied() if ema else nullcontext():
+        hold = partial(core.scored.hold, trainer.global_step, "live", with_buffers=False)
+        scoring = holding_scored_weights(trainer.lightning_module, self._internals, hold)
+        with (
+            ema.applied() if ema else scoring if self._validated_weights == "live" and not self._over else nullcontext()
+        ):
             outputs = run()
         if outputs and not self._over:
             metrics = _scalars(self._internals.latest_metrics(), since=before)
@@ -191,8 +206,10 @@ class Fit:
     def _batch_end(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:
         trainer, core, internals = self._trainer, self.core, self._internals
         stepped, self._validated, self.stepped = self.stepped or trainer.global_step > core.step, False, False
-        if [tracked.optimizer for tracked in core.state.optimizers] != trainer.optimizers:
-            self._follow_new_optimizers()
+        self._follow_new_optimizers()
+        if internals.only_fits_batch_norm:
+            validate_if_due(fetcher)
+            return
         if last := internals.on_last_batch:  # the hooks that end an epoch may be slow too
             self._stop_if_signalled()
         # Lightning validates once more before it stops, which a run that was given more time would not have done.
@@ -221,11 +238,17 @@ class Fit:
             self.core.stop_if_signalled()
 
     def _follow_new_optimizers(self) -> None:
+        """A resume finds those of `configure_optimizers`, which can take the state of their own kind only."""
         state, trainer = self.core.state, self._trainer
-        for tracked in state.optimizers:
-            tracked.close()
-        state.optimizers = [Tracked(optimizer, self.note_step) for optimizer in trainer.optimizers]
-        state.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        if [tracked.optimizer for tracked in state.optimizers] != trainer.optimizers:
+            for tracked in state.optimizers:
+                tracked.close()
+            state.optimizers = [Tracked(optimizer, self.note_step) for optimizer in trainer.optimizers]
+            self.core.recipe.note_classes(settings.describe(state.optimizers))
+        if state.schedulers != (schedulers := _schedulers(trainer)):
+            state.schedulers = schedulers
+            if not swa.averager(trainer):
+                self.core.recipe.note_classes(settings.as_text(Schedules([], schedulers).settings()))
 
     def note_step(self) -> None:
         self.stepped = True
@@ -236,7 +259,7 @@ class Fit:
 
     def _epoch_end_changes_weights(self) -> bool:
         """A new best is then captured before the hooks. Otherwise it shares the save at the end of the epoch."""
-        if self._hooks_change_weights or any(isinstance(item, ModelPruning) for item in self._trainer.callbacks):
+        if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks):
             return True
         callbacks = (item for item in self._trainer.callbacks if isinstance(item, WeightAveraging))
         return any(item.should_update(epoch_idx=self._trainer.current_epoch) for item in callbacks)
@@ -244,20 +267,10 @@ class Fit:
     def _epoch_end(self, fire_hooks: Callable[[], None]) -> None:
         trainer, core = self._trainer, self.core
         of_batches, before = self._internals.training_names(), self._internals.latest_metrics()
-        at_risk = (
-            core.scores.unjudged and self._validated_weights == "live" and is_hooked(trainer, "on_train_epoch_end")
-        )
-        scored = core.state.weight_norms() if at_risk else None
         fire_hooks()
         if self._over:
             return
-        if at_risk and core.ranks.training.agree(scored != core.state.weight_norms(), any):
-            log.warning(
-                "on_train_epoch_end has changed the weights that were scored, so that score is dropped. "
-                "From now on a best is saved before that hook."
-            )
-            core.scores.withdraw()
-            self._hooks_change_weights = True
+        self._follow_new_optimizers()
         self._position.finish_epoch()
         core.step, core.epoch = trainer.global_step, trainer.current_epoch - 1
         latest = self._internals.latest_metrics()
@@ -278,6 +291,14 @@ class Fit:
         """Before the hooks, in which weight averaging overwrites the live weights, and scripts start a test."""
         if not self._over:
             self.core.flush(Reason.END)
+        self.core.require_sound()
+        if not (self._over or self._out_of_time) and (
+            final := swa.final_weights(self._trainer, self.core.state.weights)
+        ):
+            self.core.scores.withdraw()
+            self.core.scored.hold_final(self.core.step, final)
+            self.core.save(Reason.END)
+            self.core.wait()
         self._announce()
         self.finish()
         fire_hooks()
@@ -294,11 +315,17 @@ class Fit:
                 logger.after_save_checkpoint(weakref.proxy(self._callback))
 
     def finish_without_training(self) -> None:
-        """For a run that had finished already. The module ends up as that run left it."""
+        """For a run that had finished already. The module and the metrics end up as that run left them."""
+        core, parent = self.core, self.core.claim.parent
+        self._position.restore_metrics()
+        if parent and self._trainer.is_global_zero:
+            log.info("The run has already finished, after %d epochs and %d steps.", core.epoch + 1, core.step)
         self.finish()
-        for callback in self._trainer.callbacks:
-            if isinstance(callback, WeightAveraging) and self.core.claim.parent:
+        for callback in self._trainer.callbacks if parent else ():
+            if isinstance(callback, WeightAveraging):
                 callback.on_train_end(self._trainer, self._trainer.lightning_module)
+        if parent and parent.manifest.weights == "final":
+            core.state.initialise(open_checkpoint(parent))
 
     def finish(self) -> None:
         trainer, core = self._trainer, self.core
@@ -315,6 +342,10 @@ class Fit:
         except CheckpointError as error:  # the run is safe, and the script may have more to do
             log.error("Nothing was published: %s", error)
         core.close()
+
+
+def _schedulers(trainer: Any) -> list[Any]:
+    return [config.scheduler for config in trainer.lr_scheduler_configs]
 
 
 def _scalars(metrics: dict[str, Any], *, since: dict[str, Any]) -> dict[str, Any]:

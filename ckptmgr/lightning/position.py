@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelPruning, ProgressBar, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, ProgressBar
 
 from ckptmgr.engine.tree import Encoder
 from ckptmgr.errors import UnstorableError
@@ -16,6 +16,7 @@ from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.training import modules, rng
 from ckptmgr.training.cursor import Cursor
+from ckptmgr.training.datasets import fingerprint
 from ckptmgr.training.loaders import Loaders
 
 _SEED = "PL_GLOBAL_SEED"  # the samplers that Lightning puts in take their seed from here
@@ -34,6 +35,7 @@ class Position:
         self._cursors: list[Cursor] = []
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which the training loaders were made."""
+        self._fingerprints: dict[str, str] | None = None
         self._attributes = EpochAttributes(trainer)
         self.loaders.watch()
         internals.wrap(make_loaders=self._make_loaders, loaders_made=self._follow_loaders)
@@ -105,6 +107,22 @@ class Position:
         finally:
             self._batch_is_open = False
 
+    def fingerprints(self) -> dict[str, str]:
+        """Of the training loaders."""
+        self._fingerprints = self._fingerprints or {
+            str(number): fingerprint(loader) for number, loader in enumerate(self._loaders)
+        }
+        return self._fingerprints
+
+    def restore_metrics(self) -> None:
+        """For a fit that will not get as far as its loop."""
+        if self._resumed:
+            self._internals.restore_latest(self._saved["logged"])
+
+    @property
+    def has_open_batch(self) -> bool:
+        return bool(self._saved.get("batch_is_open"))
+
     def finish_epoch(self) -> None:
         self.within_epoch = False
         for cursor in self._cursors:
@@ -121,6 +139,7 @@ class Position:
             make_if_due()
         if self._cursors is not before:
             self._made = made
+            self._fingerprints = None
 
     def _follow_loaders(self, load_their_states: Callable[[], None]) -> None:
         if not self._resumed:
@@ -186,9 +205,6 @@ class Position:
 
     def _arrive(self, tree: Tree) -> None:
         core = self._core
-        averagers = [item for item in self._trainer.callbacks if isinstance(item, StochasticWeightAveraging)]
-        if any(item.state_dict()["latest_update_epoch"] >= 0 for item in averagers) and not core.ranks.rank:
-            log.warning("Not bit for bit: StochasticWeightAveraging starts its learning rate schedule anew.")
         if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks) and not core.ranks.rank:
             log.warning("Not bit for bit: ModelPruning does not restore its masks.")
         self._internals.restore_logged(self._saved["logged"])

@@ -115,6 +115,11 @@ class Internals:
         self._wrappers = ExitStack()
 
     def wrap(self, **wrappers: Wrapper) -> None:
+        """Until `unwrap`."""
+        self._wrappers.enter_context(self.wrapping(**wrappers))
+
+    @contextmanager
+    def wrapping(self, **wrappers: Wrapper) -> Iterator[None]:
         places = {
             "restore": (self._connector, "_restore_modules_and_callbacks"),
             "make_optimizers": (self._trainer.strategy, "setup_optimizers"),
@@ -127,12 +132,16 @@ class Internals:
             "reset_epoch": (self._epoch_loop, "reset"),
             "batches_start": (self._epoch_loop, "on_run_start"),
             "validate": (self._val_loop, "run"),
+            "val_batch": (self._val_loop, "_evaluation_step"),
+            "val_end": (self._val_loop, "on_run_end"),
             "batch_end": (self._epoch_loop, "on_advance_end"),
             "epoch_end": (self._fit_loop, "on_advance_end"),
             "train_end": (self._fit_loop, "on_run_end"),
         }
-        for place, wrapper in wrappers.items():
-            self._wrappers.enter_context(wrapped(*places[place], functools.partial(self._unless_tuning, wrapper)))
+        with ExitStack() as stack:
+            for place, wrapper in wrappers.items():
+                stack.enter_context(wrapped(*places[place], functools.partial(self._unless_tuning, wrapper)))
+            yield
 
     def _unless_tuning(self, wrapper: Wrapper, original: Any, *arguments: Any, **keywords: Any) -> Any:
         """A finder takes the callbacks away while it runs the loop for its trials."""
@@ -187,6 +196,16 @@ class Internals:
         return bool(
             0 <= trainer.max_steps <= trainer.global_step or (trainer.should_stop and self._fit_loop._can_stop_early)
         )
+
+    @property
+    def has_nothing_to_train(self) -> bool:
+        trainer = self._trainer
+        return self.stopping or 0 <= trainer.max_epochs <= self._fit_loop.epoch_progress.current.processed
+
+    @property
+    def only_fits_batch_norm(self) -> bool:
+        """In the extra epoch of `StochasticWeightAveraging`, which only its start can set up."""
+        return bool(self._fit_loop._skip_backward)
 
     @property
     def on_last_batch(self) -> bool:
@@ -256,6 +275,9 @@ class Internals:
     @property
     def follows_loaders(self) -> bool:
         return isinstance(self._fit_loop._combined_loader, _Followed)
+
+    def make_loaders(self) -> None:
+        self._fit_loop.setup_data()
 
     def drop_loaders(self) -> None:
         """Lightning will then ask for them again."""
@@ -342,4 +364,7 @@ class Internals:
             if "value" not in values:
                 item.value = self._trainer.lightning_module.get_submodule(meta.metric_attribute)
             item.to(strategy.root_device)
+        self.restore_latest(logged)
+
+    def restore_latest(self, logged: dict[str, Any]) -> None:
         self._trainer._logger_connector._callback_metrics.update(logged["latest"])

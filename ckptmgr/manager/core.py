@@ -1,6 +1,5 @@
 """When to save and what to restore, for the manager and the callback alike."""
 
-import itertools
 import shlex
 import time
 import weakref
@@ -10,30 +9,34 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.engine.snapshot import Snapshot
 from ckptmgr.engine.staging import Staging
-from ckptmgr.errors import CheckpointError, OptionError, RankError, StorageError, listed
+from ckptmgr.errors import CheckpointError, DivergedError, OptionError, RankError, StorageError, listed
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
-from ckptmgr.manager import settings
 from ckptmgr.manager.claim import Claim
+from ckptmgr.manager.pinning import Pin
+from ckptmgr.manager.recipe import Recipe
 from ckptmgr.manager.saver import Save, Saver
-from ckptmgr.manager.scores import Scores
+from ckptmgr.manager.scored import Changes, ScoredWeights, agreed
+from ckptmgr.manager.scores import Scores, as_number
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.release import huggingface, publish
-from ckptmgr.run.records import Best, Ending, Reason, Standing, Weights
+from ckptmgr.run.records import Best, Ending, Reason, Weights
 from ckptmgr.threads import spawn
-from ckptmgr.training import borrowing, rng
-from ckptmgr.training.guard import Guard
+from ckptmgr.training import borrowing, guard, rng
+from ckptmgr.training import extra as extras
 from ckptmgr.training.launchers import Launcher, requeue
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.signals import StopSignals, overlook_dead_workers
+from ckptmgr.training.soundness import Soundness
 
 _SLOW_STEP = 2.0
 """Seconds. Beside such a step a wait for the other ranks costs nothing, and a stop cannot afford a second one."""
@@ -51,11 +54,15 @@ def _held_elsewhere(names: list[tuple[str, ...]]) -> list[set[str]]:
     return [rest[stage] for stage in names]
 
 
-def _all_have_room(reports: list[tuple[int, bool]]) -> bool:
+def _go_ahead(reports: list[tuple[int, bool, Changes]]) -> tuple[bool, set[str]]:
     """The step names the checkpoint's directory, so ranks that disagree about it would write to different ones."""
-    if len(steps := {step for step, _ in reports}) > 1:
+    if len(steps := {step for step, _, _ in reports}) > 1:
         raise RankError(f"The ranks are at different steps ({listed(sorted(steps))}), and must all take the same.")
-    return all(room for _, room in reports)
+    return all(room for _, room, _ in reports), agreed([changes for _, _, changes in reports])
+
+
+def _any_of_each(reports: list[tuple[bool, bool]]) -> list[bool]:
+    return list(map(any, zip(*reports, strict=True)))
 
 
 class Checkpointer:
@@ -78,13 +85,17 @@ class Checkpointer:
         self.unsaved = False
         """Whether training has gone on since the last save."""
         self.closed = self.restored = self.steps_are_seen = False
-        self.settings: dict[str, str] = {}
+        self.declared_finished = False
+        self.pin: Pin | None = None
+        self.recipe = Recipe(target, state.model, options, ranks.training)
+        self.scored, self._soundness = ScoredWeights(state, options.max_staging_bytes), Soundness()
+        self._excused: list[str] | None = None
         self.on_close: list[Callable[[], None]] = []
         self.scores = Scores(options, ranks.training)
         self.signals, self.loaders = StopSignals(), loaders
         self._constants = Tree(metadata=metadata, config=sanitize(options.config))
         self._staging = Staging(ranks.training, options.max_staging_bytes)
-        self._guards: list[Guard] = []
+        self._guarded: list[torch.optim.Optimizer] = []
         self._warming: Any = None
         self._owed: Reason | None = None
         self._refused_step: int | None = None
@@ -94,7 +105,7 @@ class Checkpointer:
         self._saved_at = self._boundary_at = time.monotonic()
         self._launcher, self._requeued = Launcher(target.launch.command), False
         self._ballot_is_stale = False
-        self._ended: Ending | None = None
+        self.ended: Ending | None = None
         try:
             self.claim = Claim(target, options, ranks.training)
         except BaseException:
@@ -118,9 +129,12 @@ class Checkpointer:
 
         def read_and_note(source: Source) -> Result:
             loop = source.tree.get("loop", {})
-            self.scores.borrowed = loop.get("borrowed_best", True)
+            self.scores.borrowed = (
+                loop.get("borrowed_best", True) or getattr(source.standing, "reason", "") == Reason.IMPORT
+            )
             resharded = bool(loop) and getattr(source.standing, "world_size", 1) != self.ranks.size
             self._resharded_between_passes = resharded and not borrowing.is_within_a_pass(loop)
+            self._excused = None if resharded else loop.get("excused")
             if resharded and self._stream:
                 borrowing.borrow(loop, self._stream)
             return read(source)
@@ -133,12 +147,8 @@ class Checkpointer:
             self.step, self.epoch, self.saver.last = parent.step, parent.epoch, parent
         return result
 
-    def check_settings(self, standing: Standing, tree: Tree, where: str) -> set[str]:
-        """The settings that differ with leave. A foreign source has none to compare."""
-        if "settings" not in tree:
-            return set()
-        was, now = self.scores.changes(standing)
-        return settings.check_changes(tree["settings"] | was, self.settings | now, self.options.allowed, where)
+    def check_settings(self, source: Source) -> set[str]:
+        return self.recipe.check(source, self.scores.changes(source.standing))
 
     def begin(self) -> None:
         """Call once the resume is known to fit, or before the first save."""
@@ -155,6 +165,9 @@ class Checkpointer:
                     )
                 if parent.manifest.reason == Reason.WITHIN_A_STEP:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
+        if not self.ranks.rank:
+            self.recipe.trial.note_start(self.claim.writer.start.run)
+        self._watch_for_divergence()
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
         self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
@@ -163,6 +176,13 @@ class Checkpointer:
         if not self.ranks.rank:
             self._launcher.check_settings(self.signals.requeue_on)
         self.loaders.watch()
+
+    def _watch_for_divergence(self) -> None:
+        state = self.state
+        extra = {key: extras.capture(item) for key, item in state.extra.items() if isinstance(item, torch.nn.Module)}
+        weights = state.watched(state.weights.live(), extra)
+        self._soundness.watch(state.extra)
+        self._soundness.start(weights, self._excused, untrained=self.restored)
 
     def own_random_state(self, tree: Tree) -> dict[str, Any]:
         """The state that this rank saved or, if the ranks have changed, a stream of its own."""
@@ -175,7 +195,7 @@ class Checkpointer:
             raise OptionError(f"Metrics are a dict such as {{'val/loss': 0.3}}, not a {type(metrics).__name__}.")
         self.scores.report(self.step, metrics, weights, validation=validation)
         if "loss" in metrics:
-            self.loss = float(metrics["loss"]) if not torch.is_tensor(metrics["loss"]) else metrics["loss"].detach()
+            self.loss = as_number("loss", metrics["loss"])
 
     def step_boundary(self, *, last_of_epoch: bool = False) -> None:
         """On an epoch's last batch, a save by count or clock and a stop are left to the end of the epoch."""
@@ -211,17 +231,16 @@ class Checkpointer:
         if followed not in (None, self.scores.monitor):
             self.ranks.training.together(self.saver.drain)
             self.saver.best = self.saver.best_path = None
-        if not best:
-            self.state.scored_buffers = {}
         return best
 
     def _boundary(self, best: Best | None, *, due: bool, must: bool = False, may_wait: bool = False) -> None:
         self.unsaved = True
         saver, minutes = self.saver, self.options.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-        wishes = [self.signals.received, saver.hopeless, overdue, saver.busy, saver.lost]
+        wishes = [self.signals.received, saver.hopeless, overdue, saver.busy, saver.lost, bool(saver.flaws)]
         urgent = self._time_since_boundary() > _SLOW_STEP or may_wait or bool(self.signals.received)
-        signal, hopeless, overdue_anywhere, busy, lost = self.ranks.vote(wishes, urgent=urgent)
+        signal, hopeless, overdue_anywhere, busy, lost, diverged = self.ranks.vote(wishes, urgent=urgent)
+        self.scored.forget_unless(self.step)
         if self._ballot_is_stale:  # it was cast before the last save
             overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
         if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
@@ -231,11 +250,28 @@ class Checkpointer:
             self._stop(signal, best)
         if hopeless:
             raise saver.error()
+        if diverged and self.options.on_divergence == "stop":
+            self.flush(self._owed or Reason.STEP, best)
+            self.require_sound()
+            return
         if not busy and (lost or overdue_anywhere):
             self._owed = self._owed or (Reason.RETRY if lost else Reason.CLOCK)
         if best or must or due or (self._owed and not busy and not may_wait):
             self.save(self._owed or Reason.BEST, best=best, must=must)
             self._boundary_at = time.monotonic()
+
+    def require_sound(self) -> None:
+        """Call when all is committed."""
+        if self.saver.flaws and self.options.on_divergence == "stop":
+            last = self.saver.last
+            safe = (
+                f"The newest sound checkpoint is at step {last.step}" if last and not last.diverged else "None is sound"
+            )
+            self.end(Ending.DIVERGED)
+            raise DivergedError(
+                f"Training has diverged: step {self.step} has {self.saver.flaws}. {safe}, and a new start goes on "
+                "from there. Change what caused it, or give on_divergence='warn' to train on regardless."
+            )
 
     def _time_since_boundary(self) -> float:
         before, self._boundary_at = self._boundary_at, time.monotonic()
@@ -268,27 +304,35 @@ class Checkpointer:
         channel, saver = self.ranks.training, self.saver
         self._owed, self._refused_step = reason, self.step
         room = channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best)))
-        if not channel.agree((self.step, room), _all_have_room):
+        if self.pin and self.pin.steps != self.state.steps:
+            self.pin = None
+        weights = self.scores.scored_set(self.step, self._default_weights())
+        room, moved = channel.agree((self.step, room, self.scored.changes(self.step, weights, self.pin)), _go_ahead)
+        if not room:
             return
         self.scores.to_beat = best.value if best else saver.best.value if saver.best else None
         self._release_guards()
         if self._warming:
             self._warming.join()
         self._warming = self._warming or False
-        snapshot, guarded = self._snapshot(reason, best=bool(best))
-        default: Weights = "ema" if self._has_average else "live"
+        snapshot, guarded = self._snapshot(weights, moved, best=bool(best))
+        standing = self.scores.standing(self.step, self.epoch, "ema" if self._has_average else "live")
+        if moved:
+            standing = replace(standing, weights="final" if self.scored.are_final else "scored")
         events, self.scores.events = self.scores.events, []
         if saver.lost and saver.save:
             events = saver.save.events + events
-        save = Save(snapshot, self.scores.standing(self.step, self.epoch, default), reason, best, began, events)
-        self._owed, self._refused_step, self.unsaved, self.state.scored_buffers = None, None, False, {}
+        save = Save(snapshot, standing, reason, best, began, events, self._soundness.counts)
+        self._owed, self._refused_step, self.unsaved = None, None, False
         self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
         try:
             if snapshot.streaming:  # only the writer can make room
                 saver.submit(save)
             snapshot.take()
             if guarded:
-                self._guards = [Guard(tracked.holder, snapshot.wait_for_copy) for tracked in self.state.optimizers]
+                self._guarded = [tracked.holder for tracked in self.state.optimizers]
+                for optimizer in self._guarded:
+                    guard.guard(optimizer, snapshot.wait_for_copy)
             if not snapshot.streaming:
                 saver.submit(save)
         finally:
@@ -298,24 +342,30 @@ class Checkpointer:
             with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
                 self.wait()
 
+    def _default_weights(self) -> Weights:
+        return "ema" if self.state.ema and getattr(self.state.ema, "has_begun", True) else "live"
+
     @collector_paused()
-    def _snapshot(self, reason: Reason, *, best: bool) -> tuple[Snapshot, bool]:
+    def _snapshot(self, weights: Weights, moved: set[str], *, best: bool) -> tuple[Snapshot, bool]:
         """Also says whether the optimizers' state is left to the background, and so needs a guard."""
         overlap = self.options.overlap
         if overlap is None:  # the copy behind a device's next step is on by request only
-            overlap = all(parameter.is_cpu for parameter in itertools.islice(self.state.model.parameters(), 1))
+            overlap = all(parameter.is_cpu for parameter in self.state.first_parameter())
         overlap = overlap and not self.saver.torn
 
         def encode() -> Any:
-            tree = self.state.tree(as_scored=reason == Reason.WITHIN_A_STEP)
-            tree["loop"] |= {"loaders": self.loaders.state(), "borrowed_best": self.scores.borrowed}
-            tree["loop"]["open_iterators"] = self.loaders.open_iterators()
-            tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture(), settings=self.settings))
-            if self.loss is not None:
-                tree["loss"] = float(self.loss)
+            tree = self.tree()
+            self._has_average = "ema" in tree and getattr(self.state.ema, "has_begun", True)
+            if scored := self.scored.over(
+                tree["ema" if weights == "ema" and "ema" in tree else "model"], weights, moved
+            ):
+                tree["scored"] = scored
+            self._soundness.note_new(self.state.watched(tree["model"], tree.get("extra", {})))
+            tree["loop"] |= {"excused": sorted(self._soundness.excused), "borrowed_best": self.scores.borrowed}
+            tree["loop"]["finished"] = self.declared_finished
+            self.recipe.complete(tree)
             if files := huggingface.describe(self.state.released):
                 tree["files"] = files
-            self._has_average = "ema" in tree
             return self.state.encode(tree)
 
         encoded, groups = self.ranks.training.together(encode)
@@ -324,21 +374,34 @@ class Checkpointer:
         snapshot = Snapshot(encoded, groups, self._staging, overlap=overlap, patience=self.saver.streaming_patience)
         return snapshot, groups["optimizer"].deferred
 
+    def tree(self) -> Tree:
+        """The state to resume from. Its tensors are the live ones."""
+        tree = self.state.tree()
+        tree["loop"] |= {"loaders": self.loaders.state(), "open_iterators": self.loaders.open_iterators()}
+        tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture()))
+        if self.loss is not None:
+            tree["loss"] = float(self.loss)
+        return self.pin.apply(tree) if self.pin else tree
+
     def _release_guards(self) -> None:
         if self.saver.save:
             self.saver.save.snapshot.wait_for_copy()
-        while self._guards:
-            self._guards.pop().release()
+        while self._guarded:
+            guard.release(self._guarded.pop())
 
     def save_now(self, reason: Reason, *, may_stop: bool) -> None:
         """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
         best = self._judge(self.epoch + 1)
         if may_stop:
             self.stop_if_signalled(best)
-        if self.ranks.training.agree(self.saver.hopeless, any):
+        hopeless, had_diverged = self.ranks.training.agree((self.saver.hopeless, bool(self.saver.flaws)), _any_of_each)
+        if hopeless:
             raise self.saver.error()
         self._counted_step = self.step
         self.save(reason, best=best)
+        if had_diverged and self.options.on_divergence == "stop":
+            self.wait()
+            self.require_sound()
         self.require_monitor()
 
     def save_best(self) -> None:
@@ -392,7 +455,7 @@ class Checkpointer:
         self.close()
 
     def end(self, reason: Ending | None) -> None:
-        self._ended = reason
+        self.ended = reason
 
     def publish(self, destination: Any = None, **options: Any) -> str:
         options.setdefault("storage_options", self.options.storage_options)
@@ -418,13 +481,13 @@ class Checkpointer:
             signal = self.ranks.training.agree(self.signals.received, max)
             self.wait()
             self.claim.record_end(
-                self._ended or (Ending.SIGNAL if signal else Ending.CLOSED), self.step, self.scores.events
+                self.ended or (Ending.SIGNAL if signal else Ending.CLOSED), self.step, self.scores.events
             )
             self.ranks.training.lead(self.claim.drain_mirror)
-            if self._ended is None:
+            if self.ended is None:
                 self._requeue_after(signal)
         if signal:
-            if not self.ranks.rank and self._ended != Ending.FINISHED:
+            if not self.ranks.rank and self.ended != Ending.FINISHED:
                 where = shlex.quote(str(self.claim.store))
                 log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", self.step, where)
             raise SystemExit(128 + signal)
@@ -433,13 +496,17 @@ class Checkpointer:
         try:
             if not self.saver.hopeless:
                 self.saver.drain()
-                self.claim.record_end(Ending.ERROR, self.step, self.scores.events)
+                self.claim.record_end(
+                    Ending.DIVERGED if self.ended == Ending.DIVERGED else Ending.ERROR, self.step, self.scores.events
+                )
                 self.claim.drain_mirror()
         except CheckpointError as error:
             log.error("%s", error)
 
     def _free_memory(self) -> None:
-        self.saver.cancel()
+        self.saver.close()
+        self.scored.forget_unless(None)
+        self.pin = None
         if self.saver.save:
             self.saver.save.snapshot.give_up_on_the_store()
         self._release_guards()

@@ -5,8 +5,11 @@ random state that it had, passes that were complete give nothing, and the saved 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
+
+import torch
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.interop.source import Tree
@@ -14,7 +17,9 @@ from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.manager.leaving import Leaving
 from ckptmgr.manager.objects import Objects, Restored
-from ckptmgr.run.records import Ending
+from ckptmgr.manager.pinning import Pin
+from ckptmgr.manager.variables import Variables
+from ckptmgr.run.records import Ending, Reason
 from ckptmgr.training import rng
 from ckptmgr.training.cursor import Cursor
 from ckptmgr.training.loaders import is_ordinary, length
@@ -33,6 +38,7 @@ class _Epoch:
     in_pass: bool = False
     step_at_fetch: int | None = None
     """Set from when a batch is handed out until the loop asks for the next."""
+    scalers_at_fetch: list[object] = field(default_factory=list)
 
     def close_pass(self) -> None:
         if self.cursor is not None:
@@ -48,12 +54,15 @@ class Epochs:
         self._current: _Epoch | None = None
         self._restored: Restored | None = None
         self._passes_per_epoch = 1
-        self._counted_by_epochs = self._passed_a_loop = self._warned = False
+        self._counted_by_epochs = self._passed_a_loop = self._warned = self._is_cut = False
+        self._max_steps: int | None = None
+        self.variables: Variables | None = None
+        """The script's, until its first pass has shown which of them is the data."""
         core.on_close.append(self._let_go)
 
     def _let_go(self) -> None:
         """A loader that is left to the garbage collector waits five seconds for each of its workers."""
-        self._current = None
+        self._current = self.variables = None
 
     def resume(self, restored: Restored | None) -> None:
         self._restored = restored
@@ -84,6 +93,14 @@ class Epochs:
         return bool(self._current and self._current.in_pass)
 
     @property
+    def in_an_epoch(self) -> bool:
+        return self._current is not None
+
+    @property
+    def was_left_in_a_batch(self) -> bool:
+        return bool(self._current and self._current.step_at_fetch is not None)
+
+    @property
     def batches_are_done(self) -> bool:
         """Whether the epoch has had as many whole passes as the one before."""
         epoch = self._current
@@ -93,7 +110,7 @@ class Epochs:
         """A save after an epoch's last batches stands for the whole epoch, and so does one on `leaving` its loop."""
         epoch, core = self._current, self._core
         left = leaving and epoch and epoch.cursor is None and (epoch.passes or core.step > epoch.first_step)
-        if epoch and (self.batches_are_done or left) and core.epoch < epoch.number:
+        if epoch and (self.batches_are_done or left) and core.epoch < epoch.number and not self._is_cut:
             core.epoch, core.unsaved = epoch.number, True
 
     def complete(self, tree: Tree) -> None:
@@ -108,7 +125,10 @@ class Epochs:
         ):
             # A batch that was handed out, and has left neither a step nor a gradient, is still to be trained on.
             unused = (
-                self._objects.counts_steps and self._core.step == epoch.step_at_fetch and not any(loop["gradients"])
+                self._objects.counts_steps
+                and self._core.step == epoch.step_at_fetch
+                and not any(loop["gradients"])
+                and all(map(is_, self._objects.scaler_marks(), epoch.scalers_at_fetch, strict=True))
             )
             position = None if epoch.cursor is None else epoch.cursor.position(without_last=unused)
             loop["epoch"] = {
@@ -118,18 +138,23 @@ class Epochs:
                 "cursor": position,
             }
 
-    def epochs(self, count: int) -> Iterator[int]:
-        core = self.up_to_date()
+    def is_done(self, count: int | None, max_steps: int | None) -> bool:
+        core = self._core
+        return core.declared_finished or _reaches(core.epoch + 1, count) or _reaches(self._objects.step, max_steps)
+
+    def epochs(self, count: int | None, max_steps: int | None) -> Iterator[int]:
+        core, self._max_steps = self.up_to_date(), max_steps
         core.signals.listen()
         core.end(None)
-        if restored := self._restored:
-            if count <= core.epoch + 1 and not core.ranks.rank:
-                log.info("The run has already finished its %d epochs.", count)
-            if count == core.epoch + 1 and "epoch" not in restored.loop:
+        if (restored := self._restored) and self.is_done(count, max_steps):
+            if not core.ranks.rank:
+                log.info("The run has already finished, after %d epochs and %d steps.", core.epoch + 1, core.step)
+            if "epoch" not in restored.loop and (count == core.epoch + 1 or core.step == max_steps):
                 self._arrive_between_epochs(restored)
-            elif count <= core.epoch + 1:  # what follows this loop ran before the checkpoint was saved
+            else:  # what follows this loop ran before the checkpoint was saved
                 self._passed_a_loop = True
-        for number in range(core.epoch + 1, count):
+        number = core.epoch + 1
+        while not (core.declared_finished or _reaches(number, count) or _reaches(self._objects.step, max_steps)):
             self._counted_by_epochs = True
             self._leaving.forget()
             self._start(number)
@@ -138,16 +163,26 @@ class Epochs:
             except GeneratorExit:
                 self._leaving.note()
                 raise
-            self._end(final=number == count - 1)
-        self._counted_by_epochs = False
+            number += 1
+            self._end(final=_reaches(number, count) or _reaches(self._objects.step, max_steps))
+        self._counted_by_epochs, self._max_steps = False, None
         core.require_monitor(final=True)
         core.wait()  # a script may end without close(), and must still hear of a failure
+        core.require_sound()
         core.end(Ending.FINISHED)
         core.signals.stop_listening()
 
+    def _cut_short(self) -> None:
+        """`max_steps` ends the epoch here. The rest of its code is no part of a run that is later given more steps."""
+        core = self._core
+        if not self._is_cut:
+            keys = ("loop", "rng_state", "scheduler", "scaler", "extra", "state")
+            core.pin = Pin(core.tree(), core.state.steps, core.options.max_staging_bytes, keys)
+            self._is_cut = core.unsaved = True
+
     def _start(self, number: int) -> None:
         core, restored = self._core, self._restored
-        self.has_boundaries = True
+        self.has_boundaries, self._is_cut, core.pin = True, False, None
         if restored:
             position = restored.loop.get("epoch")
             if position and (position["cursor"] or position["passes"]):
@@ -166,11 +201,16 @@ class Epochs:
         if self._restored:
             self._arrive(self._restored)
         epoch.close_pass()
+        self.variables = None
+        if self._is_cut:
+            self._current = None
+            core.flush(Reason.END)
+            return
         if core.options.every_steps and core.step > epoch.first_step and not (core.steps_are_seen or self._warned):
             self._warned = True
             log.warning("every_steps has no effect here: take the batches from ckpt.batches(), or call maybe_save().")
         self._current, self._passes_per_epoch, core.epoch = None, epoch.passes, epoch.number
-        core.epoch_boundary(final=final)
+        core.epoch_boundary(final=final or core.declared_finished)
 
     def batches(self, loader: Any) -> Iterator[tuple[int, Any]]:
         core, objects = self.up_to_date(), self._objects
@@ -181,30 +221,52 @@ class Epochs:
             if self._current:
                 self._end()
             core.signals.listen()
+            self._leaving.forget()
+            self._leaving.keep_alive()
             self._start(core.epoch + 1)
         epoch = self._current
         assert epoch
-        epoch.close_pass()
+        if not self._is_cut:
+            epoch.close_pass()
         if self._restored and epoch.passes < self._restored.loop["epoch"]["passes"]:
             epoch.passes += 1
             return
+        if self._is_cut or _reaches(objects.step, self._max_steps):
+            if torch.is_grad_enabled() and core.state.model.training:
+                self._cut_short()
+            else:  # a validation
+                yield from enumerate(loader)
+            return
         bar = loader if type(loader).__module__.startswith("tqdm") else None
-        cursor = epoch.cursor = self._open_cursor(loader if bar is None else bar.iterable)
+        loader = loader if bar is None else bar.iterable
+        if self.variables:
+            core.recipe.trial.note_data(self.variables.fingerprints(self.variables.names_of(loader)))
+            self.variables = None
+        cursor = epoch.cursor = self._open_cursor(loader)
         batches: Any = cursor.remaining()
         if bar is not None:
             bar.iterable, bar.n, bar.last_print_n, batches = batches, cursor.batches, cursor.batches, bar
         total, epoch.in_pass = length(cursor), True
         try:
             for batch in batches:
-                epoch.step_at_fetch, core.unsaved = objects.step, True
+                epoch.step_at_fetch, epoch.scalers_at_fetch, core.unsaved = objects.step, objects.scaler_marks(), True
                 yield cursor.batches - 1, batch
                 if not objects.counts_steps:
                     objects.step += 1
                 before, epoch.step_at_fetch = epoch.step_at_fetch, None
                 if self.up_to_date().step != before:
+                    if cursor.batches != total and (core.declared_finished or _reaches(core.step, self._max_steps)):
+                        self._cut_short()
+                        return
                     core.step_boundary(last_of_epoch=cursor.batches == total)
+        except GeneratorExit:
+            if not self._counted_by_epochs:
+                self._leaving.note(for_good=False)
+            raise
         finally:
             epoch.in_pass = False
+            if bar is not None:  # the script may use it again
+                bar.iterable = loader
             cursor.release()
         epoch.close_pass()
 
@@ -236,3 +298,7 @@ class Epochs:
             self._objects.restore_modes(restored.loop)
             self._core.loaders.check_iterators(restored.loop["open_iterators"])
         rng.restore(restored.random_state)
+
+
+def _reaches(count: int, limit: int | None) -> bool:
+    return limit is not None and count >= limit

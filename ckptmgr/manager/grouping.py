@@ -9,7 +9,7 @@ from ckptmgr.engine.tree import Encoder
 
 AVERAGES = ("ema", "ema-frozen", "ema-buffers")
 _TRAINED = ("model", "frozen", "ema", "ema-frozen", "optimizer")
-_GROUPS = (*_TRAINED, "buffers", "ema-buffers", "other")
+_GROUPS = (*_TRAINED, "buffers", "ema-buffers", "scored", "other")
 _AVERAGE_OF = dict(zip(("model", "frozen", "buffers"), AVERAGES, strict=True))
 
 
@@ -41,7 +41,7 @@ class Grouping:
         groups = {
             key: Group(
                 dict(zip(members, map(known.tensors.__getitem__, members.values()), strict=True)),
-                watched=key in ("model", "ema"),
+                watched=True,
                 synchronized=synchronized and key in _TRAINED,
                 form=members,
             )
@@ -59,6 +59,6 @@ class Grouping:
         if key == "optimizer":  # a scheduler changes a rate that is a tensor without a word to the state
             return "other" if "/param_groups/" in name else key
         if key not in ("model", "ema"):
-            return "other"
+            return key if key == "scored" else "other"
         group = "buffers" if weight not in self._trainable else "model" if self._trainable[weight] else "frozen"
         return group if key == "model" else _AVERAGE_OF[group]

@@ -1,60 +1,72 @@
 """The time between the end of a plain loop and the manager's closing, when the last of the training is still unsaved.
 
-A script that stops early often loads its best weights next, for a final test. Saving as the loop is left would avoid
-the trouble, but a generator cannot tell `break` from an exception, after which nothing new may be saved.
+A script that stops early often loads its best weights next, for a final test, and may never close the manager. The
+loop's end is no place to save: the script may go on with the same epoch, or be on its way out with an exception.
 """
 
+import dis
+import inspect
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ckptmgr.engine.weights import announce_loading, before_loading, unwrapped
-from ckptmgr.log import log
 from ckptmgr.manager.core import Checkpointer
+from ckptmgr.manager.pinning import Pin
+
+_unsaved: dict[Leaving, None] = {}
+"""Those that must live until the process exits, even if the script drops their managers."""
+
+
+def settle_earlier_managers() -> None:
+    """Otherwise each trial of a sweep would keep its model, and a retry would find its run locked."""
+    while _unsaved:
+        leaving, _ = _unsaved.popitem()
+        if leaving.on_purpose:
+            leaving.flush()
 
 
 class Leaving:
     def __init__(self, core: Checkpointer, flush: Callable[[], None]) -> None:
-        self._core, self._model = core, unwrapped(core.state.model)
-        self._left_with: tuple[int, dict[str, list[bytes]]] | None = None
+        self._core, self._model, self.flush = core, unwrapped(core.state.model), flush
+        self.has_left = self.on_purpose = False
+        self.pin: Pin | None = None
         self._hook: Any = None
         if core.ranks.size == 1:  # a save takes every rank, and often one alone loads
             method = weakref.WeakMethod(flush)
             before_loading[self._model] = lambda: (method() or (lambda: None))()
         core.on_close.append(self.forget)
 
-    @property
-    def has_left(self) -> bool:
-        return self._left_with is not None
+    def keep_alive(self) -> None:
+        _unsaved[self] = None
 
-    def note(self) -> None:
-        """Call when the loop over the epochs is left by `break`, `return` or an exception."""
-        if not self._core.closed:
-            self.forget()
-            self._left_with = self._steps(), self._core.state.weight_norms()
+    def note(self, *, for_good: bool = True) -> None:
+        """Call when a loop is left by `break`, `return` or an exception. One over batches may not be `for_good`."""
+        core = self._core
+        if core.closed:
+            return
+        self.forget()
+        self.has_left, self.on_purpose = for_good, _is_left_by_a_statement()
+        if self.on_purpose or core.scores.unjudged:
+            self.keep_alive()
+        if for_good:
             self._hook = self._model.register_load_state_dict_pre_hook(announce_loading)
+            with suppress(Exception):  # the device may be full or broken, and that is the script's error to see
+                self.pin = Pin(core.state.tree(), core.state.steps, core.options.max_staging_bytes)
 
     def forget(self) -> None:
         if self._hook:
             self._hook.remove()
-        self._left_with = self._hook = None
+        self.has_left = self.on_purpose = False
+        self.pin = self._hook = None
+        _unsaved.pop(self, None)
 
-    def _steps(self) -> int:
-        return sum(tracked.steps for tracked in self._core.state.optimizers)
 
-    def lost_the_weights(self) -> bool:
-        """Whether something other than training has changed them since. Every rank calls this."""
-        core, left_with = self._core, self._left_with
-        if left_with is None:
-            return False
-        applied = core.state.ema and core.state.ema.set_aside is not None
-        (steps, norms), now = left_with, core.state.weight_norms()
-        changed = not applied and steps == self._steps() and norms.keys() == now.keys() and norms != now
-        if not core.ranks.training.agree(changed, any):
-            return False
-        if core.unsaved and not core.ranks.rank:
-            log.warning(
-                "The weights have changed since the loop was left, so its last epoch is not saved. "
-                "Call ckpt.save() before changing them."
-            )
-        return True
+def _is_left_by_a_statement() -> bool:
+    """A generator is closed alike in every case, but only `break` and `return` pop it by an instruction of theirs."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back:
+        frame = frame.f_back
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

@@ -1,6 +1,10 @@
 """`CheckpointManager`, for training loops of your own."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import multiprocessing
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -10,25 +14,28 @@ from torch.optim import Optimizer
 from ckptmgr.config import read_config
 from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.weights import unwrapped
-from ckptmgr.errors import OptionError
+from ckptmgr.errors import CheckpointError, OptionError
 from ckptmgr.interop.source import Tree
-from ckptmgr.manager import settings
+from ckptmgr.manager import exiting
 from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.epochs import Epochs
-from ckptmgr.manager.leaving import Leaving
-from ckptmgr.manager.objects import Objects
+from ckptmgr.manager.leaving import Leaving, settle_earlier_managers
+from ckptmgr.manager.objects import Objects, Restored
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Intent
+from ckptmgr.manager.variables import Variables
 from ckptmgr.options import Options
 from ckptmgr.run import Checkpoint
-from ckptmgr.run.records import Reason, Weights
+from ckptmgr.run.records import Ending, Reason, Weights
 from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import Location
 from ckptmgr.training import extra as extras
 from ckptmgr.training.cursor import is_stateful
 from ckptmgr.training.ema import EMA
+from ckptmgr.training.foreign_ema import ForeignEMA, averaged_model
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.schedules import Schedules
 
 
 class CheckpointManager:
@@ -42,7 +49,7 @@ class CheckpointManager:
         optimizer: Any = None,
         scheduler: Any = None,
         scaler: Any = None,
-        ema: EMA | None = None,
+        ema: Any = None,
         extra: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -52,15 +59,26 @@ class CheckpointManager:
         extra = {} if extra is None else extra
         extras.check_kinds(extra)
         state = _training_state(model, optimizer, scheduler, scaler, ema)
+        state.extra = extra
+        settle_earlier_managers()
         intent = Intent(directory or "")
         target = intent.target(intent.directory(parsed) or "", parsed)
         self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, Loaders(), self._complete)
-        state.optimizers = [Tracked(item, core.before_update) for item in _with_bases(optimizer)]
-        core.settings = settings.describe(state.optimizers, ema, config=parsed.config)
+        before_step = (
+            partial(_before_step, core.before_update, state.ema)
+            if isinstance(state.ema, ForeignEMA)
+            else core.before_update
+        )
+        state.optimizers = [Tracked(item, before_step) for item in _with_bases(optimizer)]
+        state.schedules = Schedules(state.optimizers, state.schedulers)
+        core.recipe.describe(state)
         self._objects = Objects(core, extra)
         self._leaving = Leaving(core, self._flush_before_loading)
         self._epochs = Epochs(core, self._objects, self._leaving)
-        self._begun = False
+        self._restored: Restored | None = None
+        self._begun = self._knows_limits = self._is_idle = False
+        at_exit = weakref.WeakMethod(self._flush_at_exit)
+        exiting.at_exit(lambda: (at_exit() or (lambda: None))())
 
     @classmethod
     def from_config(cls, config: Any, *overrides: str, **arguments: Any) -> CheckpointManager:
@@ -101,10 +119,16 @@ class CheckpointManager:
 
     def restore(self) -> Checkpoint | None:
         """Put everything back as the run left it. Returns the checkpoint, or None on a fresh run."""
+        return self._restore(lambda: None)
+
+    def _restore(self, check: Callable[[], None]) -> Checkpoint | None:
+        """`check` may refuse the start before the run has a record of it."""
         self._epochs.up_to_date()
         if not self._begun:
             with collector_paused(), self._core.state.weights.unchanging():
-                self._epochs.resume(self._objects.restore())
+                self._restored = self._objects.restore()
+                self._epochs.resume(self._restored)
+                check()
                 self._running()
         return self._core.claim.parent
 
@@ -122,11 +146,57 @@ class CheckpointManager:
         self._epochs.complete(tree)
         return tree
 
-    def epochs(self, count: int) -> Iterator[int]:
-        """Restore, and then give the epochs from where the run stopped up to `count`. Each ends in a boundary."""
-        _require_whole("The number of epochs", count, 0)
-        self.restore()
-        return self._epochs.epochs(count)
+    def epochs(self, n: int | None, max_steps: int | None = None) -> Iterator[int]:
+        """Restore, and then give the epochs from where the run stopped, until there are `n` or `max_steps` are made."""
+        if n is not None or max_steps is None:
+            _require_whole("The number of epochs", n, 0)
+        if max_steps is not None:
+            _require_whole("max_steps", max_steps, 0)
+        self._core.recipe.set_limits(n, max_steps)
+        self._epochs.variables = Variables()
+        if self._begun:
+            self._take_up_limits(n, max_steps)
+        self._restore(partial(self._take_up_limits, n, max_steps))
+        return self._epochs.epochs(n, max_steps)
+
+    def _take_up_limits(self, n: int | None, max_steps: int | None) -> None:
+        core, restored = self._core, self._restored
+        core.declared_finished = False
+        if restored is None or self.step != restored.source.standing.step:
+            return
+        if not self._knows_limits:
+            self._knows_limits = True
+            self._objects.follow_length(restored)
+        stored = core.recipe.stored_limits
+        core.declared_finished = bool(restored.loop.get("finished")) and not core.recipe.lengths_changed
+        if not self._epochs.is_done(n, max_steps):
+            return
+        assert self._epochs.variables
+        names = [key.removeprefix("data.") for key in restored.loop.get("trial", ()) if key.startswith("data.")]
+        core.recipe.trial.note_data(self._epochs.variables.fingerprints(names))
+        # An earlier loop than the one that finished the run may be followed by one that trains.
+        self._is_idle = True
+        if stored == (n, max_steps):
+            self._require_same_trial()
+
+    def _require_same_trial(self) -> None:
+        if self._is_idle and self._restored and self.step == self._restored.source.standing.step:
+            self._core.recipe.require_same_trial()
+        self._is_idle = False
+
+    def finish(self) -> None:
+        """Mark the run as finished, as after early stopping. A loop ends at its next boundary."""
+        core = self._running()
+        was_finished = bool(self._restored and self._restored.loop.get("finished"))
+        if was_finished and self._restored and self.step == self._restored.source.standing.step:
+            self._is_idle = True
+            self._require_same_trial()
+        elif not core.declared_finished and core.ended != Ending.FINISHED:
+            core.unsaved = self._epochs.has_boundaries = True
+        core.declared_finished = True
+        core.end(Ending.FINISHED)
+        if not self._epochs.is_running or self._leaving.has_left:
+            self._flush()
 
     def batches[Batch](self, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
         """`enumerate(loader)`, from where the run stopped. There is a boundary after each batch that made a step."""
@@ -139,17 +209,37 @@ class CheckpointManager:
         if epochs.replaying:
             return
         core = self._running()
-        core.report(metrics, self._held_weights())
-        if not core.scores.unjudged:
-            return
-        if not epochs.has_boundaries or (epochs.in_a_batch and not self._objects.counts_steps):
-            core.save_best()  # nothing would tell us before the weights change
-        elif not epochs.batches_are_done:
-            core.state.hold_buffers()
+        self._hold(metrics, self._report(metrics))
+        # Nothing would tell us before the weights change.
+        if core.scores.unjudged and (
+            not epochs.has_boundaries or (epochs.in_a_batch and not self._objects.counts_steps)
+        ):
+            core.save_best()
 
-    def _held_weights(self) -> Weights:
-        ema = self._core.state.ema
-        return "ema" if ema and ema.set_aside is not None else "live"
+    def _report(self, metrics: Mapping[str, Any]) -> Weights:
+        core, ema = self._core, self._core.state.ema
+        weights: Weights = "ema" if ema and ema.set_aside is not None else "live"
+        if isinstance(ema, ForeignEMA) and isinstance(metrics, Mapping):
+            weights = (
+                "ema"
+                if ema.was_scored(metrics, core.scores.monitor or core.options.default_monitor(metrics))
+                else "live"
+            )
+        core.report(metrics, weights)
+        return weights
+
+    def _hold(self, metrics: Mapping[str, Any], weights: Weights, *, saving: bool = False) -> None:
+        """The script may change them before this step's last save. Our own average tells us before it changes."""
+        core, epochs = self._core, self._epochs
+        within_epoch = epochs.in_a_batch or not epochs.in_an_epoch
+        if weights == "ema" and isinstance(core.state.ema, EMA):
+            return
+        if not core.scores.is_worth_a_copy(metrics, weights, within_epoch=within_epoch):
+            return
+        if saving and not core.pin:
+            core.scored.forget_unless(None)
+        else:
+            core.scored.hold(core.step, weights)
 
     def save(
         self, step: int | None = None, metrics: Mapping[str, Any] | None = None, *, epoch: int | None = None
@@ -163,7 +253,7 @@ class CheckpointManager:
         if epoch is not None:
             core.epoch = _require_whole("epoch", epoch, -1)
         if metrics is not None:
-            core.report(metrics, self._held_weights())
+            self._hold(metrics, self._report(metrics), saving=not self._epochs.in_an_epoch)
         self._epochs.count_epoch_if_done()
         # A boundary that is about to come is the better place to stop.
         core.save_now(Reason.REQUEST, may_stop=not (self._epochs.in_a_batch or self._epochs.batches_are_done))
@@ -176,6 +266,8 @@ class CheckpointManager:
             self._objects.step += 1
         core = self._running()
         self._epochs.has_boundaries = True
+        if not self._epochs.is_running:
+            self._leaving.keep_alive()
         self._epochs.count_epoch_if_done()
         core.step_boundary()
 
@@ -192,10 +284,39 @@ class CheckpointManager:
             return
         self._epochs.count_epoch_if_done(leaving=True)
         core.unsaved |= core.saver.save is not None and core.saver.save.standing.step != core.step
-        if self._leaving.lost_the_weights():
-            core.wait()
-        else:
+        if isinstance(core.state.ema, ForeignEMA):
+            core.unsaved |= core.ranks.training.agree(core.state.ema.take_calibration(), any)
+        cut, core.pin = core.pin, core.pin or self._leaving.pin
+        try:
             core.flush(Reason.END)
+        finally:
+            core.pin = cut
+
+    def _conclude(self) -> None:
+        self._require_same_trial()
+        self._flush()
+        self._core.require_sound()
+
+    def _flush_at_exit(self) -> None:
+        """For a script that has ended without closing the manager."""
+        core, leaving = self._core, self._leaving
+        if core.closed or not self._epochs.has_boundaries:
+            return
+        saved = core.saver.save.standing.step if core.saver.save else core.claim.parent.step if core.claim.parent else 0
+        has_failed = hasattr(sys, "last_exc") or bool(core.signals.received)
+        if self.step == saved and not (core.scores.unjudged and core.ranks.size == 1):
+            return
+        if leaving.on_purpose and not (has_failed and core.ranks.size > 1):
+            self._flush()
+        elif has_failed:
+            return
+        elif self._epochs.was_left_in_a_batch or multiprocessing.parent_process():  # it may have been by an exception
+            raise CheckpointError(
+                f"The script has ended at step {self.step}, and {core.claim.store} is saved up to step {saved}. "
+                "Use the manager in a with block, or call its close()."
+            )
+        else:
+            self._flush()
 
     def _flush_before_loading(self) -> None:
         if not self._core.closed and (self._leaving.has_left or not self._epochs.is_running):
@@ -205,18 +326,23 @@ class CheckpointManager:
     def publish(self, destination: Location | None = None, **options: Any) -> str:
         """Save what is unsaved, and release the best weights as `ckptmgr.publish` does. Returns where they went."""
         if not self._core.closed:
-            self._flush()
+            self._conclude()
         return self._core.publish(destination, **options)
 
     def close(self) -> None:
         """Save what is unsaved, wait until it is durable, and let go of the run."""
         if not self._core.closed:
             try:
-                self._flush()
+                self._conclude()
             except BaseException:
                 self._core.close(failed=True)
                 raise
             self._core.close()
+
+
+def _before_step(before_update: Callable[[], None], ema: ForeignEMA) -> None:
+    before_update()
+    ema.forget_evaluations()
 
 
 def _require_whole(name: str, value: Any, least: int) -> int:
@@ -236,11 +362,16 @@ def _with_bases(optimizer: Any) -> list[Any]:
     return given + [base for base in bases if isinstance(base, Optimizer) and base not in given]
 
 
-def _training_state(model: nn.Module, optimizer: Any, scheduler: Any, scaler: Any, ema: EMA | None) -> TrainingState:
+def _training_state(model: nn.Module, optimizer: Any, scheduler: Any, scaler: Any, ema: Any) -> TrainingState:
     if not isinstance(model, nn.Module):
         raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}. More modules go in extra.")
-    if ema is not None and not (isinstance(ema, EMA) and unwrapped(ema.model) is unwrapped(model)):
-        raise OptionError("ema must be a ckptmgr.EMA of this model. Any other average goes in extra.")
+    if (inner := averaged_model(ema, model)) is not None:
+        ema = ForeignEMA(ema, inner, model)
+    elif ema is not None and not (isinstance(ema, EMA) and unwrapped(ema.model) is unwrapped(model)):
+        raise OptionError(
+            "ema must be a ckptmgr.EMA, an AveragedModel or one of timm's ModelEma classes, and of this model. "
+            "Any other average goes in extra."
+        )
     for item in _as_list(optimizer):
         if not hasattr(item, "param_groups"):
             raise OptionError(f"optimizer must be a torch optimizer or a list of them, not {type(item).__name__}.")

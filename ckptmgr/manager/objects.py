@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.amp import GradScaler
 
 from ckptmgr.engine.lazy import Loader
 from ckptmgr.errors import listed
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
-from ckptmgr.manager import settings
+from ckptmgr.manager import changes
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.training import borrowing, ddp, modules, rng
 from ckptmgr.training import extra as extras
+from ckptmgr.training.untracked import Untracked
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Restored:
     random_state: dict[str, Any]
     changed: set[str]
     fingerprint: list[Any] | None
+    schedulers: list[Any]
 
 
 class Objects:
@@ -36,6 +39,8 @@ class Objects:
         self.iterated: set[int] = set()
         """The ids of loaders that have a cursor, which restores them even if they are in `extra`."""
         self.counts_steps = any(tracked.counts_steps for tracked in core.state.optimizers)
+        self._untracked = Untracked(core.state.model, core.state.optimizers, extra.values())
+        core.on_close.append(self._untracked.close)
         self._offset = 0
         self._made = borrowing.fingerprints({k: item for k, item in extra.items() if isinstance(item, rng.GENERATORS)})
 
@@ -46,6 +51,11 @@ class Objects:
     @step.setter
     def step(self, step: int) -> None:
         self._offset += step - self.step
+
+    def scaler_marks(self) -> list[object]:
+        """Other objects after each update of a `GradScaler`, also of one that skipped the step."""
+        scalers = (self._core.state.scaler, *self._extra.values())
+        return [vars(item).get("_per_optimizer_states") for item in scalers if isinstance(item, GradScaler)]
 
     def warn_of_what_is_missing(self) -> None:
         """Objects that the optimizers show to exist, and that a resume would leave as the script makes them."""
@@ -65,6 +75,7 @@ class Objects:
         tree["extra"] = {key: extras.capture(value) for key, value in extra.items()}
         tree["state"] = self.own
         tree["loop"]["iterated"] = [key for key in self._extra if key not in extra]
+        tree["loop"]["untracked_optimizers"] = self._untracked.names()
         tree["loop"]["made"] = self._made
         tree["loop"]["extra_modules"] = {
             key: modules.capture(value, value.named_modules())
@@ -79,25 +90,34 @@ class Objects:
             return None
         source, tree, changed = found
         loop = tree.get("loop", {})
+        self._core.recipe.announce(changed)
         # Groups that the interrupted epoch added before its batches will be added by the script again.
-        self._core.state.load_training(tree, source.location, changed, loop.get("epoch", {}).get("group_counts", ()))
+        self._core.state.load_training(tree, source, changed, loop.get("epoch", {}).get("group_counts", ()))
         self._load_own(tree, source, modes=False)
         fingerprint = self._core.state.fingerprint() if "epoch" in loop else None
-        return Restored(source, loop, self._core.own_random_state(tree), changed, fingerprint)
+        return Restored(
+            source, loop, self._core.own_random_state(tree), changed, fingerprint, tree.get("scheduler", [])
+        )
+
+    def follow_length(self, restored: Restored) -> None:
+        """Call once the loop's limits are known, which they may not have been at the restore."""
+        changed, at = self._core.recipe.check_again(), restored.source.standing
+        if changed != restored.changed:
+            restored.changed = changed
+            self._core.state.schedules.take_over(restored.schedulers, changed, at.epoch + 1, at.step)
 
     def restore_again(self, restored: Restored) -> None:
         """Undo what the loop has done a second time on its way back to the checkpoint's position."""
-        state, where = self._core.state, restored.source.location
+        state = self._core.state
         if state.fingerprint() != restored.fingerprint:
             _, tree, _ = self._read(restored.source)
-            state.load_training(tree, where, restored.changed)
+            state.load_training(tree, restored.source, restored.changed)
         else:
             stored, loader = state.aligned(restored.source), Loader(to_devices=True)
             tree = state.request_small(stored, loader) | self._request_own(stored, loader)
             tree["optimizer"] = [{"param_groups": loader.tree(item["param_groups"])} for item in stored["optimizer"]]
             loader.read()
-            if not settings.replaces_optimizer(restored.changed):
-                state.load_small(tree, where, restored.changed)
+            state.load_small(tree, restored.source, restored.changed)
         self._load_own(tree, restored.source, modes=True)
 
     def restore_modes(self, loop: Mapping[str, Any]) -> None:
@@ -117,13 +137,13 @@ class Objects:
         core.state.check(tree, source.location)
         for key in self._extra.keys() & tree.get("extra", {}).keys():
             extras.check_fit(key, self._extra[key], tree["extra"][key], source.location)
-        return tree, core.check_settings(source.standing, tree, source.location)
+        return tree, core.check_settings(source)
 
     def _read(self, source: Source) -> tuple[Source, Tree, set[str]]:
         state, where, loader = self._core.state, source.location, Loader(to_devices=True)
         stored, changed = self._check(source)
         weights = state.request_weights(stored, loader)
-        tree = state.request_training(stored, loader, where, in_place=not settings.replaces_optimizer(changed))
+        tree = state.request_training(stored, loader, where, in_place=not changes.replaces_optimizer(changed))
         tree |= self._request_own(stored, loader)
         loader.read()
         state.finish_weights(stored, weights)

@@ -1,11 +1,12 @@
 """The thread that writes and commits one save at a time, and tries again when the store fails."""
 
 import math
-import os
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,8 +15,9 @@ from msgspec.structs import replace
 from ckptmgr.engine.ranks import Channel
 from ckptmgr.engine.snapshot import Snapshot, SpoiledError
 from ckptmgr.engine.writing import Earlier, Written, write_snapshot
-from ckptmgr.errors import CheckpointError, InUseError, RankError, StorageError, UnstorableError
+from ckptmgr.errors import CheckpointError, InUseError, RankError, StorageError, UnstorableError, listed
 from ckptmgr.log import log
+from ckptmgr.manager import exiting
 from ckptmgr.manager.claim import Claim
 from ckptmgr.run.checkpoint import Checkpoint
 from ckptmgr.run.listing import checkpoint_name
@@ -41,6 +43,8 @@ class Save:
     """Set if this save is to become the best."""
     began: float
     events: list[Event]
+    is_flaw: Callable[[str, str], bool]
+    """See `Soundness.counts`."""
     stall: float = 0.0
     failures: int = 0
     cancelled: bool = False
@@ -64,6 +68,8 @@ class Saver:
         self.last: Checkpoint | None = None
         self.commits: deque[tuple[Checkpoint, Event]] = deque(maxlen=16)
         """For the training thread to announce."""
+        self.flaws = ""
+        """What was not finite in the newest commit."""
         self.seconds = 0.0
         """How long the last save took to become durable."""
         self.torn = False
@@ -74,8 +80,9 @@ class Saver:
         self._stall_reported = False
         self._attempts = 0
         self._recent: deque[Earlier] = deque(maxlen=2)
-        # atexit would be too late: by then the pools that the storage drivers use have been shut down.
-        threading._register_atexit(_finish_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
+        self._was_told = self._is_closed = False
+        self._loss = object()
+        exiting.at_exit(partial(_finish_at_exit, weakref.ref(self)))
 
     @property
     def busy(self) -> bool:
@@ -135,6 +142,17 @@ class Saver:
         return min(_FIRST_PAUSE + max(time.monotonic() - self._failing_since, 0), _LONGEST_PAUSE)
 
     def error(self) -> CheckpointError:
+        """To be raised, so that the script knows."""
+        self._was_told = True
+        exiting.forget_loss(self._loss)
+        return self._describe_error()
+
+    def close(self) -> None:
+        self._was_told = self._is_closed = True
+        exiting.forget_loss(self._loss)
+        self.cancel()
+
+    def _describe_error(self) -> CheckpointError:
         if self._is_fatal:
             assert isinstance(self._error, CheckpointError)
             return self._error
@@ -145,7 +163,7 @@ class Saver:
         return error
 
     def submit(self, save: Save) -> None:
-        self.save = save
+        self.save, self._was_told = save, False
         spawn(partial(self._run, save))
 
     def make_room(self, *, must: bool, best: bool) -> bool:
@@ -200,6 +218,8 @@ class Saver:
         except Exception as error:
             self._error = error
         finally:
+            if save.committed is None and not self._was_told:
+                exiting.note_loss(self._loss, str(self._describe_error()))
             save.done.set()
 
     def _attempt(self, save: Save) -> bool:
@@ -217,13 +237,15 @@ class Saver:
             answered()
             try:
                 with reporting(f"write {directory}"):
-                    return write_snapshot(save.snapshot, directory, self._channel.rank, earlier, answered)
+                    written = write_snapshot(save.snapshot, directory, self._channel.rank, earlier, answered)
+                written.flaws = [flaw for flaw in written.flaws if save.is_flaw(*flaw)]
+                return written
             finally:
                 save.active = math.inf
 
         try:
             written = self._channel.together(write)
-            manifest, event = self._channel.agree(written, partial(self._commit, save, order))
+            manifest, event, flaws = self._channel.agree(written, partial(self._commit, save, order))
         except Exception as error:
             self._note_failure(save, error)
             if not self._channel.rank and not isinstance(error, InUseError):
@@ -234,6 +256,8 @@ class Saver:
             return False
         self._recent.append(Earlier(directory, set(written.files)))
         self._error, self._failing_since = None, math.inf
+        exiting.forget_loss(self._loss)
+        self.flaws = flaws
         self.best, save.committed = manifest.best, Checkpoint(directory, manifest)
         if not manifest.diverged or self.last is None or self.last.diverged:
             self.last = save.committed
@@ -244,11 +268,12 @@ class Saver:
             self._claim.after_commit([*(replace(score, order=order) for score in save.events), event])
         return True
 
-    def _commit(self, save: Save, order: Order, results: list[Written]) -> tuple[Manifest, Event]:
+    def _commit(self, save: Save, order: Order, results: list[Written]) -> tuple[Manifest, Event, str]:
         """On rank 0, once every rank's files are durable."""
         save.active, writer = time.monotonic(), self._claim.writer
         name, files = checkpoint_name(save.standing.step, order), [file for item in results for file in item.files]
-        finite = all(item.finite for item in results)
+        flaws = listed(sorted({f"{kind} in {name}" for item in results for kind, name in item.flaws}), 3)
+        finite = not flaws
         with reporting(f"write {writer.store / name}"):
             manifest = writer.manifest(
                 save.standing,
@@ -277,8 +302,8 @@ class Saver:
             size=manifest.size,
             written=sum(item.sent for item in results),
         )
-        _log_commit(manifest, event)
-        return manifest, event
+        _log_commit(manifest, event, flaws)
+        return manifest, event, flaws
 
     def _note_failure(self, save: Save, error: Exception) -> None:
         if isinstance(error, SpoiledError) and (save.snapshot.torn or not save.snapshot.streaming):
@@ -301,12 +326,9 @@ class Saver:
         return self._channel.agree(save.snapshot.repeatable and not save.cancelled, all)
 
 
-def _log_commit(manifest: Manifest, event: Event) -> None:
+def _log_commit(manifest: Manifest, event: Event, flaws: str) -> None:
     if manifest.diverged:
-        log.warning(
-            "Training has diverged: step %d has weights that are not finite. No finite checkpoint is pruned for it.",
-            event.step,
-        )
+        log.warning("Training has diverged: step %d has %s. No sound checkpoint is pruned for it.", event.step, flaws)
     best = f", best {manifest.monitor} {manifest.best.value:.6g}" if event.best and manifest.best else ""
     log.info(
         "Saved step %d%s: %s MB written in %.2f s, training held up for %.1f ms.",
@@ -320,11 +342,10 @@ def _log_commit(manifest: Manifest, event: Event) -> None:
     )
 
 
-def _finish_at_exit(reference: weakref.ref[Saver], process: int) -> None:
-    if os.getpid() == process and (saver := reference()):
-        try:
-            if saver.busy and not (saver.save and saver.save.cancelled):
+def _finish_at_exit(reference: weakref.ref[Saver]) -> None:
+    if (saver := reference()) and not saver._is_closed:
+        if saver.busy and not (saver.save and saver.save.cancelled):
+            was_told = saver._was_told
+            with suppress(CheckpointError) if was_told else nullcontext():
                 saver.drain()
-            saver._claim.drain_mirror()
-        except CheckpointError as error:
-            log.error("%s", error)
+        saver._claim.drain_mirror()

@@ -26,13 +26,15 @@ class Scores:
         self.mode = options.direction(self.monitor) if self.monitor else None
         self.scored = False
         self.borrowed = False
-        """Whether the monitor and the best come from another tool's file, and this script has yet to report it."""
+        """Whether the monitor and the best were imported, and this script has yet to report that metric."""
         self.to_beat: float | None = None
         self.unjudged = False
         """Whether the monitored metric has been reported since the last `judge`."""
         self.events: list[Event] = []
         self._step = -1
         self._sets: dict[Weights, dict[str, Any]] = {}
+        self._before: dict[Weights, dict[str, Any]] = {}
+        """The sets of the step just before."""
         self._scored_set: Weights | None = None
         self._names: dict[str, None] = {}
         self._validated = self._has_advised = False
@@ -48,7 +50,8 @@ class Scores:
 
     def inherit(self, standing: Standing) -> Best | None:
         """Take up a run's best, unless it was won by another rule."""
-        if not standing.scored or (self.monitor and (self.monitor, self.mode) != (standing.monitor, standing.mode)):
+        other_rule = self.monitor and (self.monitor, self.mode) != (standing.monitor, standing.mode)
+        if other_rule or not (standing.scored or standing.best):
             self.borrowed = False
             return None
         self.monitor, self.mode, self.scored = standing.monitor, standing.mode, True
@@ -58,8 +61,9 @@ class Scores:
     def report(
         self, step: int, metrics: Mapping[str, Any], weights: Weights, *, validation: bool | None = None
     ) -> None:
-        values = {key: _number(key, value) for key, value in metrics.items()}
+        values = {key: as_number(key, value) for key, value in metrics.items()}
         if step != self._step:
+            self._before = self._sets if step == self._step + 1 else {}
             self._step, self._sets, self._scored_set = step, {}, None
         self._sets.setdefault(weights, {}).update(values)
         if new := [name for name in values if name not in self._names]:
@@ -69,6 +73,16 @@ class Scores:
         self._validated |= validation
         self.unjudged |= self._followed(values) in values
 
+    def is_worth_a_copy(self, names: Collection[str], weights: Weights, *, within_epoch: bool) -> bool:
+        """Of the weights that the last report scored. What is reported at every step is so only as a new best."""
+        routine = within_epoch and self._before.get(weights, {}).keys() >= {*names}
+        if (monitor := self._followed(self._sets[weights])) in names and monitor:
+            value = self._sets[weights][monitor]
+            return (
+                not routine or self._channel.size > 1 or improves(float(value), self.to_beat, self._direction(monitor))
+            )
+        return not routine and monitor not in self._sets[weights] and self._is_validation(names)
+
     def _is_validation(self, names: Collection[str]) -> bool:
         others = [name for name in names if not _TRAINING_METRIC.fullmatch(name)]
         if len(others) < len(names) and _HELD_OUT.search(self.monitor or ""):  # {"loss", "acc"} is no "val_acc"
@@ -76,7 +90,7 @@ class Scores:
         return bool(others)
 
     def withdraw(self) -> None:
-        """Forget this step's scores, whose weights are gone."""
+        """Forget this step's scores, which other weights have earned."""
         self._sets, self._scored_set, self.unjudged = {}, None, False
 
     def _followed(self, reported: Collection[str]) -> str | None:
@@ -137,18 +151,20 @@ class Scores:
             self._has_advised = True
             if self.monitor:
                 log.warning(
-                    "The resumed file followed %s, which this script does not report. Its best stays the best, and "
-                    "is what publish releases. Give monitor= to choose among the new checkpoints.",
+                    "The resumed file followed %s, which this script does not report, so publish releases the newest "
+                    "weights. Give monitor= to choose among the new checkpoints.",
                     self.monitor,
                 )
             elif names:
                 log.info("No metric is monitored, so there is no best. To keep one, give monitor= one of: %s.", names)
         return None
 
+    def scored_set(self, step: int, default: Weights) -> Weights:
+        return (self._scored_set if step == self._step and self._sets else None) or default
+
     def standing(self, step: int, epoch: int, default: Weights) -> Standing:
         """Without `best`, which depends on how the save turns out."""
-        sets = self._sets if step == self._step else {}
-        weights = (self._scored_set if sets else None) or default
+        sets, weights = self._sets if step == self._step else {}, self.scored_set(step, default)
         metrics = {key: float(value) for name in sorted(sets, key=weights.__eq__) for key, value in sets[name].items()}
         return Standing(
             step=step,
@@ -157,11 +173,11 @@ class Scores:
             weights=weights,
             monitor=self.monitor,
             mode=self.mode,
-            scored=self.scored,
+            scored=self.scored and not self.borrowed,
         )
 
 
-def _number(key: object, value: Any) -> Any:
+def as_number(key: object, value: Any) -> Any:
     """A tensor is kept as one, since reading it would wait for its device."""
     try:
         if isinstance(key, str) and not isinstance(value, str | bytes):

@@ -1,9 +1,10 @@
-"""The settings that must not change unnoticed when a run is resumed."""
+"""The settings that must not change unnoticed when a run is resumed, as text under dotted names."""
 
+import hashlib
 import re
+import secrets
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,44 +14,33 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.engine.tensors import content_hash, local
-from ckptmgr.errors import MismatchError, listed
-from ckptmgr.log import log
-from ckptmgr.options import Options
-from ckptmgr.training.ema import EMA
+from ckptmgr.errors import listed
+from ckptmgr.redact import SECRET
 from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.schedules import key_of
 
 _ABSENT = "nothing"
-_OWN = sorted({field.name for field in fields(Options)} - {"config", "metadata", "monitor", "mode"})
-# A config often holds the length of training, the options of the manager itself, and what a launcher gives each rank.
-_EXEMPT = re.compile(
-    r"((max|num|n|total)_)?(train(ing)?_)?epochs|(max|total|(num_|max_)?train(ing)?)_(steps|iters|iterations)"
-    r"|max_(epoch|time)|patience|resume|allow_changes|ckpt_path|(every|keep)_(last|best|epochs|minutes|(every_)?steps)"
-    r"|(local|global|node)_rank|world_size"
-)
-# Elsewhere these names mean other things, such as the steps of a diffusion or mirrored images.
-_EXEMPT_IN_PLACE = re.compile(
-    r"(\w+|.*\.\w*(train|checkpoint|ckpt)\w*)\.(((max|num|n)_)?(steps?|iters?|iterations)|" + "|".join(_OWN) + ")"
-)
+_HASHED = re.compile(r"salted:([0-9a-f]{16}):[0-9a-f]{32}")
+_NO_TEXT = re.compile(r"True|False|None|[-+\d.e, \[\]]{1,15}")
+_READABLE = ("optimizer.", "scheduler.", "ema.", "config.")
+"""A checkpoint holds these anyway. Of other text it needs only enough to compare."""
 
 
-def describe(optimizers: Sequence[Tracked], ema: EMA | None, **configs: Any) -> dict[str, str]:
+def describe(optimizers: Sequence[Tracked], **configs: Any) -> dict[str, str]:
     values = {name: config for name, config in configs.items() if config is not None}
     for number, tracked in enumerate(optimizers):
-        name = f"optimizer.{number}" if number else "optimizer"
-        values[f"{name}.class"] = type(tracked.holder).__name__
+        values[f"{key_of('optimizer', number)}.class"] = type(tracked.holder).__name__
         for position, group in enumerate(tracked.initial_groups):
-            values[group_key(number, position)] = {
+            values[key_of("optimizer", number, position)] = {
                 key: group.get("initial_lr", value) if key == "lr" else value
                 for key, value in group.items()
                 if key != "initial_lr"
             }
-    if ema:
-        values["ema"] = {"decay": ema.decay, "tau": ema.tau}
+    return as_text(values)
+
+
+def as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return dict(pair for name, value in values.items() for pair in _flatten(name, sanitize(value)))
-
-
-def group_key(optimizer: int, group: int) -> str:
-    return "optimizer" + (f".{optimizer}" if optimizer else "") + (f".group{group}" if group else "")
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -81,60 +71,37 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def check_changes(was: Mapping[str, str], now: Mapping[str, str], allowed: Any, where: str) -> set[str]:
-    """The keys that changed with leave. Any other change is an error."""
-    changed = {key for key in {*was, *now} if was.get(key) != now.get(key) and not _is_exempt(key, was, now)}
-    refused = [key for key in changed if allowed is not True and not any(f".{a}." in f".{key}." for a in allowed or ())]
-
-    def shown(keys: Any) -> str:
-        return listed(
-            [f"{key}: {was.get(key, _ABSENT)[:80]} -> {now.get(key, _ABSENT)[:80]}" for key in sorted(keys)], 30
-        )
-
-    if refused:
-        raise MismatchError(
-            f"{where} was trained with other settings ({shown(refused)}). To go on with the new ones, give "
-            f"allow_changes={sorted(refused) if len(refused) < 5 else True}. For a new run, name another directory."
-        )
-    if changed:
-        log.info("Going on with changed settings (%s).", shown(changed))
-    return changed
+def concealed(settings: Mapping[str, str]) -> dict[str, str]:
+    """As they are stored. No rule can recognise every secret."""
+    salt = secrets.token_hex(8)
+    return {
+        key: text if key.startswith(_READABLE) or SECRET in text or _NO_TEXT.fullmatch(text) else _hashed(text, salt)
+        for key, text in settings.items()
+    }
 
 
-def _is_exempt(key: str, was: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    if key.startswith("optimizer."):
-        # A new release of torch may give an optimizer more settings. Groups are checked by their parameters.
-        return not key.endswith(".class") and (key not in was or key not in now)
-    return (
-        bool(_EXEMPT.fullmatch(key.rpartition(".")[2]) or _EXEMPT_IN_PLACE.fullmatch(key)) or ".storage_options." in key
-    )
+def _hashed(text: str, salt: str) -> str:
+    return f"salted:{salt}:{hashlib.blake2b(ascii(text).encode(), digest_size=16, salt=salt.encode()).hexdigest()}"
 
 
-def replaces_optimizer(changed: set[str]) -> bool:
-    return any(key.startswith("optimizer.") and key.endswith(".class") for key in changed)
+def differing(was: Mapping[str, str], now: Mapping[str, str]) -> set[str]:
+    """`was` is as stored. A secret may change freely, and may be recognised on one side only."""
+
+    def is_same(old: str, new: str) -> bool:
+        if salted := _HASHED.fullmatch(old):
+            return SECRET in new or _hashed(new, salted[1]) == old
+        return old == new or _covers(old, new) or _covers(new, old)
+
+    return {key for key in {*was, *now} if not is_same(was.get(key, _ABSENT), now.get(key, _ABSENT))}
 
 
-def keep_new_values(tree: Any, optimizers: Sequence[Tracked], schedulers: Sequence[Any], changed: set[str]) -> None:
-    """Write the script's changed settings into a restored state. A schedule goes on, scaled to the new rate."""
-    for number, (tracked, stored) in enumerate(zip(optimizers, tree.get("optimizer", []), strict=False)):
-        ratios = {}
-        for position, (live, saved) in enumerate(zip(tracked.initial_groups, stored["param_groups"], strict=False)):
-            keys = [key for key in live if f"{group_key(number, position)}.{key}" in changed]
-            saved |= {key: live[key] for key in keys if key != "lr"}
-            if "lr" in keys:
-                old, new = saved.get("initial_lr"), live.get("initial_lr", live["lr"])
-                ratios[position] = float(new) / float(old) if old else 1.0
-                saved |= {"lr": saved["lr"] * ratios[position], "initial_lr": new} if old else {"lr": new}
-        for scheduler, state in zip(schedulers, tree.get("scheduler", []), strict=False):
-            if getattr(scheduler, "optimizer", None) is tracked.optimizer:
-                _scale(state, ratios)
-                names = {key.rpartition(".")[2] for key in changed if not key.startswith(("optimizer.", "ema."))}
-                state |= {name: getattr(scheduler, name) for name in names & state.keys() & vars(scheduler).keys()}
+def _covers(redacted: str, text: str) -> bool:
+    head, secret, rest = redacted.partition(SECRET)
+    return bool(secret) and text.startswith(head) and text.endswith(rest.rpartition(SECRET)[2])
 
 
-def _scale(scheduler: dict[str, Any], ratios: Mapping[int, float]) -> None:
-    for key in ("base_lrs", "_last_lr"):
-        if isinstance(scheduler.get(key), list):
-            scheduler[key] = [rate * ratios.get(position, 1) for position, rate in enumerate(scheduler[key])]
-    for inner in scheduler.get("_schedulers", ()):
-        _scale(inner, ratios)
+def shown(keys: Collection[str], was: Mapping[str, str], now: Mapping[str, str]) -> str:
+    def old(key: str) -> str:
+        return "another value" if _HASHED.fullmatch(was.get(key, "")) else was.get(key, _ABSENT)[:80]
+
+    return listed([f"{key}: {old(key)} -> {now.get(key, _ABSENT)[:80]}" for key in sorted(keys)], 30)

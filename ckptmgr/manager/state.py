@@ -16,16 +16,20 @@ from ckptmgr.errors import MismatchError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import under_live_names
 from ckptmgr.log import log
-from ckptmgr.manager import settings
+from ckptmgr.manager import changes
 from ckptmgr.manager.grouping import AVERAGES, Grouping
+from ckptmgr.run.records import Standing
+from ckptmgr.run.records import Weights as WeightSet
 from ckptmgr.training import ddp, modules
 from ckptmgr.training.ema import EMA
+from ckptmgr.training.foreign_ema import ForeignEMA
 from ckptmgr.training.guard import belong_to
 from ckptmgr.training.optimizers import Tracked, request_state
+from ckptmgr.training.schedules import Schedules
 
 
 class TrainingState:
-    def __init__(self, model: nn.Module, ema: EMA | None = None, network: str = "") -> None:
+    def __init__(self, model: nn.Module, ema: EMA | ForeignEMA | None = None, network: str = "") -> None:
         """`network` is the prefix of the weights that a release holds."""
         self.model, self.weights, self.ema, self.network = model, Weights(model), ema, network
         self.optimizers: list[Tracked] = []
@@ -35,8 +39,8 @@ class TrainingState:
         """The DistributedDataParallel around the model, if there is one."""
         self.elsewhere: set[str] = set()
         """The weights that only other ranks hold, as pipeline stages do."""
-        self.scored_buffers: dict[str, Tensor] = {}
-        """The buffers as they were when a metric was reported, if a forward pass may come before the save."""
+        self.schedules = Schedules([], [])
+        self.extra: Mapping[str, Any] = {}
         self._frozen_at_first = [name for name, p in self._parameters.items() if not p.requires_grad]
         self._trainable: dict[str, bool] = {}
         self._grouping, self._recast = Grouping(), False
@@ -48,10 +52,15 @@ class TrainingState:
         return unwrapped(self.model).get_submodule(self.network.rstrip("."))
 
     @property
+    def steps(self) -> int:
+        """Of all optimizers together."""
+        return sum(tracked.steps for tracked in self.optimizers)
+
+    @property
     def _parameters(self) -> dict[str, Tensor]:
         return self.weights.survey().parameters
 
-    def tree(self, *, as_scored: bool = False) -> Tree:
+    def tree(self) -> Tree:
         """Its tensors are the live ones."""
         live, parameters, named_modules = self.weights.survey()
         self._trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
@@ -67,9 +76,9 @@ class TrainingState:
             "ddp": ddp.capture(self.data_parallel),
             "optimizer_shares": [tracked.share for tracked in self.optimizers],
         }
-        tree = Tree(model=live | self.scored_buffers if as_scored else live)
+        tree = Tree(model=live)
         if self.ema:
-            tree |= Tree(ema={**live, **self.ema.averages()}, ema_updates=self.ema.updates)
+            tree |= Tree(ema={**live, **self.ema._for_saving()}, ema_updates=self.ema.updates)
             if self.ema.set_aside:
                 tree["model"] = tree["model"] | self.ema.set_aside
         tree |= Tree(optimizer=[tracked.state_dict() for tracked in self.optimizers], parameter_names=names, loop=loop)
@@ -80,10 +89,21 @@ class TrainingState:
             tree["network"] = self.network
         return tree
 
-    def hold_buffers(self) -> None:
-        if not (self.ema and self.ema.set_aside is not None):
-            live = self.weights.live()
-            self.scored_buffers = {name: value.clone() for name, value in live.items() if type(value) is Tensor}
+    def weights_of(self, which: WeightSet) -> dict[str, Any]:
+        """The average, or else the weights that are being trained."""
+        if self.ema and which == "ema":
+            return dict(self.ema._for_saving())
+        return self.weights.live() | ((self.ema and self.ema.set_aside) or {})
+
+    def first_parameter(self) -> list[Tensor]:
+        return list(itertools.islice(self.model.parameters(), 1))
+
+    def watched(self, model: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+        """The weights of the model and of the modules in `extra`, given the state of each."""
+        modules = {
+            key: extra[key] for key, value in self.extra.items() if isinstance(value, nn.Module) and key in extra
+        }
+        return {**model, **{f"extra/{key}/{name}": item for key, its in modules.items() for name, item in its.items()}}
 
     def _name_parameters(self, parameters: Mapping[str, Tensor]) -> tuple[list[list[str]], dict[str, Tensor]]:
         """The names for each optimizer, and the parameters that they train outside the model's state dict."""
@@ -233,17 +253,19 @@ class TrainingState:
         result: Tree = loader.tree(small, {"loop": {"gradients": gradients}})
         return result
 
-    def load_training(self, tree: Tree, where: str, changed: set[str], group_counts: Sequence[int] = ()) -> None:
+    def load_training(self, tree: Tree, source: Source, changed: set[str], group_counts: Sequence[int] = ()) -> None:
         """Put a tree from `request_training` into the optimizers. Groups beyond `group_counts` are not added yet."""
-        if settings.replaces_optimizer(changed):
+        where = source.location
+        if changes.replaces_optimizer(changed):
             log.warning("The optimizer is of another kind than that of %s, so it starts without state.", where)
-            return
-        self._matches = self.match(tree, where, whole=False)
-        for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), self._matches, strict=False):
-            tracked.load(stored, matched, recast=self._recast)
-            if not tracked.is_plain:
-                self.weights.look_again()
-        self._load_settings(tree, changed, group_counts)
+        else:
+            matches = self.match(tree, where, whole=False)
+            for tracked, stored, matched in zip(self.optimizers, tree.get("optimizer", []), matches, strict=False):
+                tracked.load(stored, matched, recast=self._recast)
+                if not tracked.is_plain:
+                    self.weights.look_again()
+            self._matches = matches
+        self._load_settings(tree, source.standing, changed, group_counts)
         for kind, objects, stored_states in (
             ("optimizer", self.optimizers, tree.get("optimizer")),
             ("scheduler", self.schedulers, tree.get("scheduler")),
@@ -251,21 +273,24 @@ class TrainingState:
             if len(objects) > len(stored_states or ()):
                 log.warning("%s holds no state for the %s, which starts as the script made it.", where, kind)
 
-    def load_small(self, tree: Tree, where: str, changed: set[str]) -> None:
+    def load_small(self, tree: Tree, source: Source, changed: set[str]) -> None:
         """All but the tensors of the model, the EMA and the moments."""
-        self._matches = self.match(tree, where, whole=False)
-        self._load_settings(tree, changed)
+        if not changes.replaces_optimizer(changed):
+            self._matches = self.match(tree, source.location, whole=False)
+        self._load_settings(tree, source.standing, changed)
 
-    def _load_settings(self, tree: Tree, changed: set[str], group_counts: Sequence[int] = ()) -> None:
-        settings.keep_new_values(tree, self.optimizers, self.schedulers, changed)
+    def _load_settings(self, tree: Tree, at: Standing, changed: set[str], group_counts: Sequence[int] = ()) -> None:
         counts: Sequence[Any] = group_counts or [None] * len(self.optimizers)
         for tracked, stored, matched, count in zip(
             self.optimizers, tree.get("optimizer", []), self._matches, counts, strict=False
         ):
             tracked.load_groups(stored, matched, count)
-        for scheduler, state in zip(self.schedulers, tree.get("scheduler", []), strict=False):
-            scheduler.load_state_dict(state)
-            self.weights.look_again()
+        for number, (scheduler, state) in enumerate(zip(self.schedulers, tree.get("scheduler", []), strict=False)):
+            if self.schedules.fits(number, changed):
+                scheduler.load_state_dict(state)
+                self.weights.look_again()
+        if changed:
+            self.schedules.take_over(tree.get("scheduler", []), changed, at.epoch + 1, at.step)
         if self.scaler is not None and tree.get("scaler"):
             self.scaler.load_state_dict(tree["scaler"])
 
@@ -299,7 +324,7 @@ class TrainingState:
 
     def fingerprint(self) -> list[Any]:
         """It changes when any of the large tensors does, also through `.data`, which moves no version."""
-        tensors = [*self.weights.live().values(), *(self.ema.averages().values() if self.ema else ())]
+        tensors = [*self.weights.live().values(), *(self.ema._for_saving().values() if self.ema else ())]
         tensors += [
             item
             for tracked in self.optimizers
@@ -308,9 +333,9 @@ class TrainingState:
             for item in entry.values()
         ]
         versions = [(id(item), item._version) for item in tensors if isinstance(item, Tensor)]
-        return [versions, self.weight_norms(), self.ema and self.ema.updates]
+        return [versions, self._weight_norms(), self.ema and self.ema.updates]
 
-    def weight_norms(self) -> dict[str, list[bytes]]:
+    def _weight_norms(self) -> dict[str, list[bytes]]:
         """By kind of device, as each rounds in its own way."""
         shares: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
         for parameter in self._parameters.values():
@@ -326,4 +351,4 @@ class TrainingState:
         for tracked in self.optimizers:
             tracked.close()
         if self.ema:
-            self.ema.before_change = self.ema.before_update = None
+            self.ema.close()

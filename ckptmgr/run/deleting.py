@@ -11,7 +11,7 @@ from ckptmgr.storage import LocalStore, Store
 from ckptmgr.storage.local import TEMPORARY
 from ckptmgr.threads import parallel_map
 
-_PARTS = "model|frozen|buffers|ema|ema-frozen|ema-buffers|optimizer|other"
+_PARTS = "model|frozen|buffers|ema|ema-frozen|ema-buffers|scored|optimizer|other"
 _OF_A_RANK = re.compile(rf"state-[0-9]{{5,}}\.json|({_PARTS})-[0-9]{{5,}}-[0-9]{{5,}}\.safetensors")
 
 

@@ -26,7 +26,6 @@ class Keep:
         newest = manifests[-1]
         finite = [manifest for manifest in manifests if not manifest.diverged]
         diverged = [manifest for manifest in manifests if manifest.diverged]
-        milestones = {item.step: item for item in finite if self.every_steps and item.step % self.every_steps == 0}
         best = [manifest for manifest in finite if newest.best and manifest.order == newest.best.order]
         last = finite[-max(self.last, 1) :]
         exact = [manifest for manifest in finite if manifest.reason != Reason.WITHIN_A_STEP][-1:]
@@ -34,7 +33,7 @@ class Keep:
             "last": last + [item for item in exact if item not in last],
             "best": best,
             f"top {self.best}": [item for item in _ranked(finite, newest)[: self.best] if item not in best],
-            "milestone": list(milestones.values()),
+            "milestone": _milestones(finite, self.every_steps) if self.every_steps else [],
             "diverged": diverged[:1] + diverged[1:][-1:],
         }
         reasons = defaultdict(list)
@@ -42,6 +41,15 @@ class Keep:
             for manifest in kept:
                 reasons[manifest.order].append(reason)
         return dict(reasons)
+
+
+def _milestones(manifests: Sequence[Manifest], every: int) -> list[Manifest]:
+    """For each multiple, the first step at or past it, since the count may jump over one."""
+    found: dict[int, Manifest] = {}
+    for item in manifests:
+        if (item.step >= every or not item.step) and item.step <= found.get(item.step // every, item).step:
+            found[item.step // every] = item
+    return list(found.values())
 
 
 def _ranked(manifests: Sequence[Manifest], newest: Manifest) -> list[Manifest]:

@@ -152,7 +152,7 @@ class Listing:
         if self.last is None:
             raise NotFoundError(f"{self.store} has only checkpoints that were set aside. Choose a step: {steps}.")
         newest = self.current[-1].manifest
-        if which == "last" or (which == "release" and not newest.scored):
+        if which == "last" or (which == "release" and (not newest.scored or newest.weights == "final")):
             return self.last
         if which == "release" and (later := self.unreadable_after(newest.order)):
             raise DamagedError(f"The best of {self.store} is not known: {later[0]}. Choose a step: {steps}.")

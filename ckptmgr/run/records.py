@@ -1,4 +1,4 @@
-"""The JSON records of format 1, and the envelope that checks them. docs/format.md describes each field."""
+"""The JSON records of a run, and the envelope that checks them. docs/format.md describes each field."""
 
 from enum import StrEnum
 from typing import Annotated, Any, Literal
@@ -9,7 +9,7 @@ import xxhash
 from ckptmgr.errors import DamagedError, FormatError
 from ckptmgr.storage import Bytes
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 FILES = "files.json"
 TENSORS = "tensors.json"
@@ -24,7 +24,8 @@ Order = tuple[Count, Count]
 Lineage = dict[int, int]
 """The history that led here: for each earlier generation, the last of its attempts that counts."""
 Mode = Literal["min", "max"]
-Weights = Literal["live", "ema"]
+Weights = Literal["live", "ema", "scored", "final"]
+"""The last two are stored as `scored`: what the script had in place for its score, or ended with unscored."""
 Number = float | Literal["nan", "inf", "-inf"]
 
 
@@ -53,6 +54,7 @@ class Ending(StrEnum):
     MAX_TIME = "max_time"
     SIGNAL = "signal"
     CLOSED = "closed"
+    DIVERGED = "diverged"
     ERROR = "error"
 
 
@@ -188,7 +190,7 @@ def unseal[Record](data: Bytes, kind: type[Record], where: str) -> Record:
         raise DamagedError(f"{where} is larger than the {MAX_RECORD_BYTES >> 20} MiB that such a record may be")
     envelope = parse(data, _Envelope, where)
     version = parse(envelope.record, _Versioned, where).format
-    newer = f"is in format {version}, and this ckptmgr reads format {FORMAT}"
+    newer = f"is in format {version}, and this ckptmgr reads up to format {FORMAT}"
     if digest(envelope.record) != envelope.xxh3_128:
         raise DamagedError(f"{where} does not match its checksum" + (f" (it {newer})" if version > FORMAT else ""))
     if version > FORMAT:

@@ -46,6 +46,10 @@ class EMA:
         """Whether somebody may still hold what `state_dict` gave."""
         self.reset()
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"decay": self.decay, "tau": self.tau}
+
     def reset(self) -> None:
         """Start again from the model's present weights."""
         self._announce_change()
@@ -169,7 +173,14 @@ class EMA:
         return {name: unique[first] for name, first in self._tied_to.items()}
 
     def averages(self) -> Mapping[str, Tensor]:
-        """For the checkpoint manager: the averages themselves, which nobody else may change."""
+        """They share the memory of the averages themselves."""
+        self._announce_change()
+        self._live()
+        self._lent = True
+        return self._by_name([average.detach() for average in self._averages])
+
+    def _for_saving(self) -> Mapping[str, Tensor]:
+        """For the checkpoint manager alone, which knows when they are being copied."""
         self._live()
         return self._named
 
@@ -179,9 +190,7 @@ class EMA:
         return not self._lent and set(map(id, self._averages)).issuperset(map(id, tensors))
 
     def state_dict(self) -> dict[str, Any]:
-        self._announce_change()
-        self._lent = True
-        return {"ema": self._by_name([average.detach() for average in self._averages]), "ema_updates": self.updates}
+        return {"ema": self.averages(), "ema_updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes `state_dict()`, or what `ckptmgr.load` returns."""
@@ -192,12 +201,15 @@ class EMA:
         self.updates = int(state["ema_updates"])
 
     def check(self, stored: Mapping[str, Any], where: str) -> None:
-        refuse_misfits({**misfits(stored, self.averages()), "unexpected": []}, where, "EMA")
+        refuse_misfits({**misfits(stored, self._for_saving()), "unexpected": []}, where, "EMA")
 
     def request(self, stored: Mapping[str, Any], loader: Loader) -> None:
         self._announce_change()
         for name, average in zip(self._names, self._averages, strict=True):
             loader.into(stored[name], average)
+
+    def close(self) -> None:
+        self.before_change = self.before_update = None
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter, is_
 from typing import Any
 
@@ -19,54 +20,31 @@ _UNHELD_STORAGE = max(map(sys.getrefcount, [_probe.untyped_storage()]))
 _is_tensor = type.__instancecheck__.__get__(Tensor)  # adds no reference of its own, and runs no Python
 
 
-class Guard(MutableMapping[Any, Any]):
-    """Stands in for `optimizer.state` until the first access, which waits for the copy.
+_waits: weakref.WeakKeyDictionary[Optimizer, Callable[[], None]] = weakref.WeakKeyDictionary()
+
+
+def guard(optimizer: Optimizer, wait: Callable[[], None]) -> None:
+    """The first access to its state will `wait`. The class does the watching, so that no object changes its type.
 
     torch's optimizers touch their state only after the closure, so under Lightning too the copy overlaps the backward.
     """
+    _waits[optimizer] = wait
+    type(optimizer).__getattribute__ = _watching_attributes  # type: ignore[method-assign,assignment]
 
-    def __init__(self, optimizer: Optimizer, wait: Callable[[], None]) -> None:
-        self._optimizer, self._state, self._wait = optimizer, optimizer.state, wait
-        vars(optimizer)["state"] = self
 
-    def release(self) -> dict[Any, Any]:
-        self._wait()
-        if vars(self._optimizer)["state"] is self:
-            self._optimizer.state = self._state
-        return self._state
+def release(optimizer: Optimizer) -> None:
+    """Not done by the first access, which may be a compiler's: that would not expect the class to change."""
+    if wait := _waits.get(optimizer):
+        wait()
+        del _waits[optimizer]
+        if type(optimizer) not in map(type, _waits):
+            del type(optimizer).__getattribute__
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.release()[key]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.release()[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self.release()[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.release().keys())
-
-    def __len__(self) -> int:
-        return len(self._state)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._state
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self.release().get(key, default)
-
-    def pop(self, *arguments: Any) -> Any:
-        return self.release().pop(*arguments)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self.release().setdefault(key, default)
-
-    def copy(self) -> Any:
-        return self.release().copy()
-
-    def __reduce__(self) -> Any:
-        return self.release().__reduce__()
+def _watching_attributes(optimizer: Optimizer, name: str) -> Any:
+    if name in ("state", "__dict__") and (wait := _waits.get(optimizer)):
+        wait()
+    return object.__getattribute__(optimizer, name)
 
 
 def can_be_guarded(optimizer: Optimizer) -> bool:
@@ -74,7 +52,10 @@ def can_be_guarded(optimizer: Optimizer) -> bool:
     stock = type(optimizer).__module__.split(".")[:2] == ["torch", "optim"] and type(optimizer) is not torch.optim.LBFGS
     if not stock or any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups):
         return False
-    if _most_references(vars(optimizer)[name] for name in ["state"]) > _SOLE_OWNER:
+    if (
+        _most_references(vars(optimizer)[name] for name in ["state"]) > _SOLE_OWNER
+        or _most_references(map(vars, [optimizer])) > _SOLE_OWNER
+    ):
         return False
     entries = optimizer.state.values()
     if _most_references(entries) > _SOLE_OWNER:
@@ -100,11 +81,17 @@ def _most_references(values: Any) -> int:
 
 
 def has_aliases(tensors: Collection[Tensor]) -> bool:
-    """Whether another tensor or an array shares the memory of one of these."""
+    """Whether a weak reference, another tensor or an array leads to the memory of one of these."""
+    if any(map(weakref.getweakrefcount, tensors)):
+        return True
     internals: Any = torch._C
     shares = tensors if set(map(type, tensors)) <= {*ORDINARY} else list(map(local, tensors))
     counts = map(internals._storage_Use_Count, map(internals._storage_address, shares))
     # A storage's Python object counts as a user once anybody has asked for it, whether or not they still hold it.
     storages = list(map(Tensor.untyped_storage, itertools.compress(shares, map((1).__lt__, counts))))
     users = map(internals._storage_Use_Count, map(attrgetter("_cdata"), storages))
-    return max(users, default=0) > 2 or _most_references(storages) > _UNHELD_STORAGE
+    return (
+        max(users, default=0) > 2
+        or _most_references(storages) > _UNHELD_STORAGE
+        or any(map(weakref.getweakrefcount, storages))
+    )

@@ -14,7 +14,7 @@ from ckptmgr.engine.lazy import LazyTensor, Loader, fill, map_children
 from ckptmgr.engine.tensors import is_distributed
 from ckptmgr.engine.weights import refuse_misfits
 from ckptmgr.errors import MismatchError
-from ckptmgr.training.guard import can_be_guarded
+from ckptmgr.training.guard import can_be_guarded, release
 
 EXECUTION = ("foreach", "fused", "capturable", "params", "param_names")
 """The keys of a parameter group that say how or on what this process computes, and so are never restored."""
@@ -43,9 +43,12 @@ class Tracked:
         if isinstance(stepping, Optimizer):
             before, after = torch.compiler.disable(before_step), torch.compiler.disable(self._after_step)
 
+            unguard = torch.compiler.disable(lambda: release(self.holder))
+
             def pre_hook(*_: Any) -> None:
                 if torch.compiler.is_compiling():
                     self._compiled = True
+                    unguard()
                 before()
 
             self._hooks = [stepping.register_step_pre_hook(pre_hook), stepping.register_step_post_hook(after)]
@@ -72,6 +75,7 @@ class Tracked:
             hook.remove()
 
     def _after_step(self, *_: Any) -> None:
+        release(self.holder)
         self.steps += 1
         self._keeps_gradients = any(
             used() is probe.grad is not None for probe, (used, _) in zip(self._probes, self._used, strict=False)

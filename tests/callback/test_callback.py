@@ -458,15 +458,6 @@ def test_bad_arguments_fail_at_once(options):
         LibreCheckpoint(**options)
 
 
-def test_stochastic_weight_averaging_resumes_and_says_what_differs(tmp_path, caplog):
-    def averaging():
-        return callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, device="cpu")
-
-    fit(averaging(), LibreCheckpoint(tmp_path), max_steps=6)
-    assert fit(averaging(), LibreCheckpoint(tmp_path)).trained[:6] == [6, 7, 8, 9, 10, 11]
-    assert "Not bit for bit: StochasticWeightAveraging" in caplog.text
-
-
 class LogsLate(Module):
     def validation_step(self, batch):
         if not self.trainer.sanity_checking:

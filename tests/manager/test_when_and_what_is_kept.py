@@ -266,7 +266,7 @@ def test_loading_weights_in_a_second_loop_does_not_end_its_epoch(tmp_path):
     assert saves == [3, 5]
 
 
-def test_weights_changed_after_a_break_are_not_given_the_score(tmp_path, caplog):
+def test_weights_changed_after_a_break_are_not_given_the_score(tmp_path):
     tiny = Tiny()
     with tiny.manager(tmp_path) as ckpt:
         for epoch in ckpt.epochs(9):
@@ -274,8 +274,10 @@ def test_weights_changed_after_a_break_are_not_given_the_score(tmp_path, caplog)
             ckpt.report({"val_loss": -epoch})
             if epoch == 1:
                 break
+        trained = tiny.model[0].weight.detach().clone()
         tiny.model[0].weight.data.zero_()
-    assert steps(tmp_path) == [1] and "not saved" in caplog.text
+    assert steps(tmp_path) == [1, 2] and Run(tmp_path).best.step == 2
+    assert torch.equal(load(tmp_path, "best")["model"]["0.weight"], trained)
 
 
 def test_a_training_accuracy_is_not_taken_for_a_validation(tmp_path):

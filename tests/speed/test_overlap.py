@@ -158,7 +158,7 @@ def test_a_change_behind_our_back_drops_the_attempt_and_ends_the_overlap(tmp_pat
     with training.manager(tmp_path) as manager:
         training.step()
         manager.save()
-        for entry in training.optimizer.state._state.values():
+        for entry in object.__getattribute__(training.optimizer, "state").values():
             entry["exp_avg"].zero_()
         training.step()
         expected = training.state()

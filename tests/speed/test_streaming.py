@@ -102,7 +102,7 @@ def test_a_change_behind_our_back_drops_the_attempt_and_ends_the_overlap(tmp_pat
     training = Training(model=small_network(200))
     with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
         save_with_a_rest(training, manager)
-        for entry in training.optimizer.state._state.values():
+        for entry in object.__getattribute__(training.optimizer, "state").values():
             entry["exp_avg_sq"].zero_()
         training.step()
         expected = training.state()

@@ -1,0 +1,58 @@
+"""The moment of a validation at which the module holds the weights that it scores.
+
+Hooks may swap weights in before the batches and out after them. `validation_step` may do both, around its forward pass.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ckptmgr.engine.tensors import have_same_bits, is_distributed
+from ckptmgr.lightning.private import Internals
+
+
+@contextmanager
+def holding_scored_weights(module: nn.Module, internals: Internals, hold: Callable[[], None]) -> Iterator[None]:
+    """Calls `hold` at the first forward pass or, if that tells nothing, after the last batch."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad][-1:]
+    members = set(module.modules())
+    first: list[tuple[nn.Module, Tensor]] = []
+    is_settled = False
+
+    def sample() -> Tensor:
+        return trained[0].detach().flatten()[:256].clone()
+
+    def before_forward(called: nn.Module, _: Any) -> None:
+        nonlocal is_settled
+        if torch.compiler.is_compiling():
+            return
+        if not first and called in members:
+            first.append((called, sample()))
+            hold()
+            is_settled = True
+        elif first and called is first[0][0] and is_settled:  # the step may try two sets of weights
+            is_settled = have_same_bits(first[0][1], sample())
+
+    def after_first_batch(step: Callable[..., Any], *arguments: Any) -> Any:
+        with hook:
+            return step(*arguments)
+
+    def before_end_hooks(fire_hooks: Callable[[], Any]) -> Any:
+        if not is_settled:
+            hold()
+        return fire_hooks()
+
+    with ExitStack() as hook, internals.wrapping(val_batch=after_first_batch, val_end=before_end_hooks):
+        # A sharded model holds other tensors in a forward pass, and a compiled one would be compiled again.
+        if trained and not (is_distributed(trained[0]) or any(map(_is_compiled, members))):
+            hook.enter_context(register_module_forward_pre_hook(before_forward))
+        yield
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    attributes = vars(module)
+    return "_orig_mod" in module._modules or any(map(attributes.get, ("_compiled_call_impl", "_compiler_ctx")))

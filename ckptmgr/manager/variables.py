@@ -1,0 +1,46 @@
+"""The data of a plain loop, by the script's own names. A finished run never gets as far as handing it to us."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ckptmgr.training.datasets import fingerprint
+
+_MOST_MEMBERS = 100
+
+
+class Variables:
+    def __init__(self) -> None:
+        """Those of the nearest caller outside this package."""
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("ckptmgr."):
+            frame = frame.f_back
+        named = {**frame.f_globals, **frame.f_locals}
+        self._values = {name: value for name, value in _with_members(named) if _may_be_data(value)}
+
+    def fingerprints(self, names: Collection[str]) -> dict[str, str]:
+        return {name: fingerprint(self._values[name]) for name in names if name in self._values}
+
+    def names_of(self, loader: Any) -> list[str]:
+        """Its dataset's, if the loader itself is made in the loop."""
+        for wanted in (loader, getattr(loader, "dataset", loader)):
+            if names := [name for name, value in self._values.items() if value is wanted]:
+                return sorted(names, key=len)[:1]
+        return []
+
+
+def _with_members(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in named.items():
+        if isinstance(name, str) and not name.startswith("__"):
+            yield name, value
+            members = {}
+            with suppress(AttributeError):
+                members = value if type(value) is dict else object.__getattribute__(value, "__dict__")
+            if len(members) <= _MOST_MEMBERS and not issubclass(type(value), type | type(sys)):
+                yield from ((f"{name}.{key}", member) for key, member in members.items() if isinstance(key, str))
+
+
+def _may_be_data(value: Any) -> bool:
+    kind = type(value)
+    return (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")) and not issubclass(kind, str | bytes)
