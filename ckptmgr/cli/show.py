@@ -22,6 +22,7 @@ lazy from ckptmgr.interop.source import Source
 
 Report = dict[str, Any]
 _MOST_SETTINGS = 40
+_SCORED = {"ema": " (of the averaged weights)", "scored": " (of weights that the script had swapped in)"}
 
 
 def show(
@@ -133,7 +134,7 @@ def _facts(source: Source, report: Report) -> dict[str, Styled]:
         "kind": source.kind + (", set aside" if report.get("set_aside") else ""),
         "resumes": ("yes", "green") if source.resumable else ("no: it holds weights only. Use init_from", "yellow"),
         "progress": f"step {standing.step:,}{finished}" if source.resumable or standing.step else "",
-        "metrics": scores + (" (of the averaged weights)" if scores and standing.weights == "ema" else ""),
+        "metrics": scores + (_SCORED.get(standing.weights, "") if scores else ""),
         "best": f"{standing.monitor} {words.number(best.value)} at step {best.step:,}" if best else "",
     }
     if source.checkpoint:

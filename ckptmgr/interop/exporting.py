@@ -33,7 +33,7 @@ def libreyolo_file(source: Source) -> dict[str, Any]:
         log.warning("Leaving out %d weights that are not under %s.", left_out, source.tree["network"])
     if source.resumable:
         flat = {key: value for key, value in flat.items() if value is not None and not _is_empty(value)}
-        flat |= {**_best_keys(source), LUGGAGE: pack(source, "files")}
+        flat |= {**_best_keys(source), LUGGAGE: pack(source, "files", "scored")}
         flat.pop("best_metric_mode", None)
     if flat.get("best_metric_key") != "fitness/custom":
         flat.pop("fitness_source", None)
@@ -65,7 +65,7 @@ def _best_keys(source: Source) -> dict[str, Any]:
 def lightning_file(source: Source) -> dict[str, Any]:
     checkpoint = to_lightning(source)
     average = () if "current_model_state" in checkpoint else ("ema", "ema_updates")
-    checkpoint[LUGGAGE] = pack(source, *_NOT_IN_LIGHTNING, *average, "parameter_names")
+    checkpoint[LUGGAGE] = pack(source, *_NOT_IN_LIGHTNING, *average, "scored", "parameter_names")
     if "callbacks" in checkpoint:  # a trainer without ours would warn that it is missing
         callbacks = checkpoint["callbacks"].items()
         checkpoint["callbacks"] = {key: state for key, state in callbacks if not key.startswith("LibreCheckpoint")}

@@ -292,16 +292,20 @@ class Fit:
         if not self._over:
             self.core.flush(Reason.END)
         self.core.require_sound()
-        if not (self._over or self._out_of_time) and (
-            final := swa.final_weights(self._trainer, self.core.state.weights)
-        ):
-            self.core.scores.withdraw()
-            self.core.scored.hold_final(self.core.step, final)
-            self.core.save(Reason.END)
-            self.core.wait()
+        if not (self._over or self._out_of_time):
+            self._save_final_weights()
         self._announce()
         self.finish()
         fire_hooks()
+
+    def _save_final_weights(self) -> None:
+        core = self.core
+        if final := swa.final_weights(self._trainer, core.state.weights):
+            self._position.arrive()
+            core.scores.withdraw()
+            core.scored.hold_final(core.step, final)
+            core.save(Reason.END)
+            core.wait()
 
     def _announce(self) -> None:
         """Loggers hear of a checkpoint on the training thread, and only after its commit."""
@@ -320,12 +324,14 @@ class Fit:
         self._position.restore_metrics()
         if parent and self._trainer.is_global_zero:
             log.info("The run has already finished, after %d epochs and %d steps.", core.epoch + 1, core.step)
+        if parent and parent.manifest.weights != "final":  # the process may have died just before that save
+            self._save_final_weights()
         self.finish()
         for callback in self._trainer.callbacks if parent else ():
             if isinstance(callback, WeightAveraging):
                 callback.on_train_end(self._trainer, self._trainer.lightning_module)
-        if parent and parent.manifest.weights == "final":
-            core.state.initialise(open_checkpoint(parent))
+        if (last := core.saver.last) and last.manifest.weights == "final":
+            core.state.initialise(open_checkpoint(last))
 
     def finish(self) -> None:
         trainer, core = self._trainer, self.core

@@ -114,6 +114,11 @@ class Position:
         }
         return self._fingerprints
 
+    def arrive(self) -> None:
+        """For a save by a fit that has not entered its loop."""
+        if self._resumed:
+            self._arrive(self._resumed)
+
     def restore_metrics(self) -> None:
         """For a fit that will not get as far as its loop."""
         if self._resumed:

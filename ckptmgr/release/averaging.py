@@ -50,6 +50,7 @@ def average(
     lead = sources[0]
     tree = lead.tree.copy()
     tree.pop("ema", None)
+    tree.pop("scored", None)
     tree["model"], tree["network"] = _mean_weights(sources, widen=request.dtype is not None), ""
     where = f"The mean of steps {listed([source.standing.step for source in sources])} of {store}"
     mean = Source(where, "average", tree, checkpoint=lead.checkpoint)

@@ -89,6 +89,7 @@ class Schedules:
             for (initial, group), names in zip(groups, edits, strict=True):
                 _update(group, {name: initial[name] for name in names if name != "lr"})
             rescheduled = any(_own_keys(changed, i) for i in mine or range(len(stored)))
+            rescheduled |= bool(mine) and f"{key_of('optimizer', number)}.class" in changed
             lengthened = "length" in changed and any(map(_has_moved, mine.values()))
             if not (
                 rescheduled or lengthened or any(name.endswith(("lr", "momentum")) for its in edits for name in its)

@@ -102,3 +102,41 @@ def test_replicas_are_written_once_in_equal_shares(tmp_path):
             shares = [written[f"{rank:05d}"] for rank in replicas]
             assert max(shares) < 1.1 * min(shares)
         assert state_bytes < sum(written.values()) < 1.05 * state_bytes
+
+
+@pytest.mark.parametrize(
+    ("layout", "reporting"), [("ddp", (0,)), ("fsdp", (0, 1)), ("pipeline", (0, 1)), ("fsdp", (0,))]
+)
+def test_weights_that_one_rank_changes_after_their_score(tmp_path, layout, reporting):
+    def work():
+        training = Training.of(layout)
+        with contextlib.suppress(OptionError), training.manager(tmp_path) as ckpt:
+            for _ in ckpt.epochs(1):
+                training.step()
+                scored = {name: whole(value) for name, value in unwrapped(training.model).state_dict().items()}
+                if dist.get_rank() in reporting:
+                    ckpt.report({"val_loss": 1.0})
+                if dist.get_rank() == reporting[-1]:
+                    local(next(training.model.parameters())).data.zero_()
+            return scored
+
+    results = on_ranks(2, work)
+    if layout == "fsdp" and reporting == (0,):  # nobody has kept the other half
+        assert results == [None, None] and not Run(tmp_path).checkpoints
+    else:
+        assert_same(dict(load(tmp_path, "best")["model"]), results[1] | results[0])
+
+
+def test_all_ranks_stop_when_one_has_diverged(tmp_path):
+    def work():
+        training = Training.of("plain")
+        with pytest.raises(DivergedError), training.manager(tmp_path, every_steps=2) as ckpt:
+            for step in range(1000):
+                training.step()
+                if step == 2 and dist.get_rank():
+                    next(training.model.parameters()).data.fill_(torch.nan)
+                ckpt.maybe_save()
+        return step
+
+    first, second = on_ranks(2, work)
+    assert first == second < 10 and (Run(tmp_path).last.step, Run(tmp_path).ended) == (2, "diverged")

@@ -1,5 +1,6 @@
 """The copy behind the next step happens where it is safe, and never commits a torn snapshot."""
 
+import weakref
 from functools import partial
 
 import lightning as L
@@ -23,14 +24,20 @@ HOLDS = {
     "an entry": first_entry,
     "the state": lambda t: t.optimizer.state,
     "a state dict": lambda t: t.optimizer.state_dict()["state"],
+    "the attributes": lambda t: vars(t.optimizer),
+    "weak references": lambda t: [weakref.ref(moment) for moment in moments(t)],
     "the average": lambda t: t.ema.state_dict()["ema"],
+    "the averages": lambda t: t.ema.averages(),
 }
 
 
 def overwrite(value):
     if isinstance(value, dict | list):
+        value = value["state"] if isinstance(value, dict) and "param_groups" in value else value
         for child in value.values() if isinstance(value, dict) else value:
             overwrite(child)
+    elif isinstance(value, weakref.ref):
+        value().data.zero_()
     elif isinstance(value, torch.UntypedStorage):
         value.fill_(0)
     else:
@@ -64,7 +71,7 @@ def test_a_change_right_after_the_save_is_not_in_it(tmp_path, held, change, opti
 def test_what_is_held_from_before_the_save_is_copied_at_once(tmp_path, held, hold):
     training = Training()
     pending = save_and_change(training, tmp_path, held, overwrite, lambda: HOLDS[hold](training))
-    assert pending == ({"optimizer"} if hold == "the average" else AVERAGE)
+    assert pending == ({"optimizer"} if hold.startswith("the average") else AVERAGE)
 
 
 def test_the_average_is_deferred_again_once_its_state_dict_is_let_go(tmp_path, held):
