@@ -106,6 +106,7 @@ class Checkpointer:
         self._launcher, self._requeued = Launcher(target.launch.command), False
         self._ballot_is_stale = False
         self.ended: Ending | None = None
+        self._recorded: tuple[Ending, int] | None = None
         try:
             self.claim = Claim(target, options, ranks.training)
         except BaseException:
@@ -260,17 +261,18 @@ class Checkpointer:
             self.save(self._owed or Reason.BEST, best=best, must=must)
             self._boundary_at = time.monotonic()
 
-    def require_sound(self) -> None:
-        """Call when all is committed."""
-        if self.saver.flaws and self.options.on_divergence == "stop":
+    def require_sound(self, *, unless_asked_for: bool = False) -> None:
+        """Call when all is committed. A script that has seen the divergence may have asked for one save of it."""
+        save = self.saver.save
+        excused = unless_asked_for and self.saver.diverged_saves == 1 and save and save.reason == Reason.REQUEST
+        if self.saver.flaws and self.options.on_divergence == "stop" and not excused:
             last = self.saver.last
-            safe = (
-                f"The newest sound checkpoint is at step {last.step}" if last and not last.diverged else "None is sound"
-            )
+            sound = last is not None and not last.diverged
+            safe = f"The newest sound checkpoint is at step {last.step}" if last and sound else "No checkpoint is sound"
             self.end(Ending.DIVERGED)
             raise DivergedError(
-                f"Training has diverged: step {self.step} has {self.saver.flaws}. {safe}, and a new start goes on "
-                "from there. Change what caused it, or give on_divergence='warn' to train on regardless."
+                f"Training has diverged: step {self.step} has {self.saver.flaws}. {safe}. Change what caused it and "
+                f"start again{'' if sound else ' in another directory'}, or give on_divergence='warn' to train on."
             )
 
     def _time_since_boundary(self) -> float:
@@ -456,6 +458,13 @@ class Checkpointer:
 
     def end(self, reason: Ending | None) -> None:
         self.ended = reason
+        if reason == Ending.FINISHED:  # a script that never closes its manager may go on to its next trial
+            self._record_end(reason)
+
+    def _record_end(self, reason: Ending) -> None:
+        if self._recorded != (reason, self.step) or self.scores.events:
+            self._recorded, events, self.scores.events = (reason, self.step), self.scores.events, []
+            self.claim.record_end(reason, self.step, events)
 
     def publish(self, destination: Any = None, **options: Any) -> str:
         options.setdefault("storage_options", self.options.storage_options)
@@ -480,9 +489,7 @@ class Checkpointer:
                 return
             signal = self.ranks.training.agree(self.signals.received, max)
             self.wait()
-            self.claim.record_end(
-                self.ended or (Ending.SIGNAL if signal else Ending.CLOSED), self.step, self.scores.events
-            )
+            self._record_end(self.ended or (Ending.SIGNAL if signal else Ending.CLOSED))
             self.ranks.training.lead(self.claim.drain_mirror)
             if self.ended is None:
                 self._requeue_after(signal)
@@ -496,9 +503,7 @@ class Checkpointer:
         try:
             if not self.saver.hopeless:
                 self.saver.drain()
-                self.claim.record_end(
-                    Ending.DIVERGED if self.ended == Ending.DIVERGED else Ending.ERROR, self.step, self.scores.events
-                )
+                self._record_end(Ending.DIVERGED if self.ended == Ending.DIVERGED else Ending.ERROR)
                 self.claim.drain_mirror()
         except CheckpointError as error:
             log.error("%s", error)

@@ -194,9 +194,8 @@ class CheckpointManager:
         elif not core.declared_finished and core.ended != Ending.FINISHED:
             core.unsaved = self._epochs.has_boundaries = True
         core.declared_finished = True
-        core.end(Ending.FINISHED)
         if not self._epochs.is_running or self._leaving.has_left:
-            self._flush()
+            self._conclude()
 
     def batches[Batch](self, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
         """`enumerate(loader)`, from where the run stopped. There is a boundary after each batch that made a step."""
@@ -292,10 +291,12 @@ class CheckpointManager:
         finally:
             core.pin = cut
 
-    def _conclude(self) -> None:
+    def _conclude(self, *, closing: bool = False) -> None:
         self._require_same_trial()
         self._flush()
-        self._core.require_sound()
+        self._core.require_sound(unless_asked_for=closing)
+        if self._core.declared_finished:
+            self._core.end(Ending.FINISHED)
 
     def _flush_at_exit(self) -> None:
         """For a script that has ended without closing the manager."""
@@ -333,7 +334,7 @@ class CheckpointManager:
         """Save what is unsaved, wait until it is durable, and let go of the run."""
         if not self._core.closed:
             try:
-                self._conclude()
+                self._conclude(closing=True)
             except BaseException:
                 self._core.close(failed=True)
                 raise

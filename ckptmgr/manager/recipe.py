@@ -94,7 +94,6 @@ class Recipe:
     def require_same_trial(self) -> None:
         """Call on every rank when this start will train nothing."""
         source = self._source
-        if source and source.checkpoint and source.checkpoint.manifest.reason != Reason.IMPORT:
-            was, run = source.tree.get("loop", {}).get("trial"), source.checkpoint.manifest.run
-            where = str(source.checkpoint.store.split()[0])
-            self._channel.lead(lambda: was and self.trial.require_same(was, self._now, run, where))
+        if source and (checkpoint := source.checkpoint) and checkpoint.manifest.reason != Reason.IMPORT:
+            was = source.tree.get("loop", {}).get("trial")
+            self._channel.lead(lambda: was and self.trial.require_same(was, self._now, checkpoint))

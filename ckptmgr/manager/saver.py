@@ -70,6 +70,7 @@ class Saver:
         """For the training thread to announce."""
         self.flaws = ""
         """What was not finite in the newest commit."""
+        self.diverged_saves = 0
         self.seconds = 0.0
         """How long the last save took to become durable."""
         self.torn = False
@@ -257,7 +258,7 @@ class Saver:
         self._recent.append(Earlier(directory, set(written.files)))
         self._error, self._failing_since = None, math.inf
         exiting.forget_loss(self._loss)
-        self.flaws = flaws
+        self.flaws, self.diverged_saves = flaws, self.diverged_saves + 1 if flaws else 0
         self.best, save.committed = manifest.best, Checkpoint(directory, manifest)
         if not manifest.diverged or self.last is None or self.last.diverged:
             self.last = save.committed

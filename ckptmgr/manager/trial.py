@@ -17,6 +17,10 @@ from ckptmgr.manager import changes, settings
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.redact import redact_command
+from ckptmgr.run import Checkpoint
+from ckptmgr.run.history import read_history
+from ckptmgr.run.records import Ending
+from ckptmgr.storage import reporting
 
 _FLAG = re.compile(r"(?:--?|\+*(?=[\w./@-]+=))([A-Za-z][\w./@-]*)(?:=(.*))?", re.DOTALL)
 _first_models: dict[str, tuple[weakref.ref[nn.Module], int]] = {}
@@ -43,7 +47,8 @@ class Trial:
     def note_start(self, run: str) -> None:
         _first_models[run] = weakref.ref(self._model), self._weights
 
-    def require_same(self, was: Mapping[str, str], limits: Mapping[str, str], run: str, where: str) -> None:
+    def require_same(self, was: Mapping[str, str], limits: Mapping[str, str], last: Checkpoint) -> None:
+        where = last.store.split()[0]
         now = self._traits | dict(limits)
         different = {
             key
@@ -52,15 +57,25 @@ class Trial:
                 key in was and key in now if key.startswith("data.") else not changes.is_exempt(key, now, self._options)
             )
         }
-        model, weights = _first_models.get(run, (lambda: self._model, self._weights))
+        model, weights = _first_models.get(last.manifest.run, (lambda: self._model, self._weights))
         if model() is not self._model and weights != self._weights and not different:
             was, now, different = {**was, "weights": "the last model's"}, now | {"weights": "new ones"}, {"weights"}
+        if different and not different - {"seed", "weights"} and not _was_seen_to_end(last):
+            return  # a restart may draw another seed, and has the release still to make
         if refused := [key for key in different if not changes.is_allowed(key, self._options.allowed)]:
             raise MismatchError(
                 f"{where} was finished by another start ({settings.shown(refused, was, now)}), so this one would train "
                 "nothing. Give each trial or fold a directory of its own. If this is the same run, give "
                 f"allow_changes={sorted({key.partition('.')[0] for key in refused})}."
             )
+
+
+def _was_seen_to_end(last: Checkpoint) -> bool:
+    """False if its writer was killed or stopped just after this save."""
+    with reporting(f"read the history of {last.store}"):
+        events = read_history(last.store.split()[0])
+    ends = (Ending.FINISHED, Ending.STOPPED_EARLY, Ending.CLOSED)
+    return any(event.kind == "end" and event.reason in ends and event.order >= last.order for event in events)
 
 
 def _sample(model: nn.Module) -> int:

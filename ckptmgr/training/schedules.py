@@ -64,7 +64,7 @@ class Schedules:
         found: dict[str, Any] = {"scheduler.class": None}
         for number, (scheduler, state) in enumerate(zip(self._schedulers, self._initial, strict=True)):
             key = key_of("scheduler", number)
-            if self._are_new or type(scheduler).__module__.startswith("torch."):
+            if isinstance(state, Mapping) and (self._are_new or type(scheduler).__module__.startswith("torch.")):
                 found |= state_settings(state, key)
             for name, member in _family(scheduler, key):
                 found[f"{name}.class"] = type(member).__name__

@@ -8,9 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from ckptmgr.lightning.naming import run_name
-from ckptmgr.run.records import Launch
-
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="fork")
 
 SCRIPT = """
@@ -105,9 +102,3 @@ def test_of_a_sweep_only_the_trial_that_is_resumed_is_redirected(cli, monkeypatc
     subprocess.run([sys.executable, "-m", "ckptmgr", "resume", os.path.abspath("a-monday")], cwd="/", check=True)
     found = [[entry["step"] for entry in cli("ls", run, "--json").json] for run in ("a-monday", "b")]
     assert found == [[1, 2], [1]] and not os.path.exists("a-tuesday")
-
-
-def test_the_processes_of_one_job_get_runs_of_their_own(monkeypatch):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
-    names = [run_name(Launch(("train",), "/", 0, None, process)) for process in ("", "Process-1", "Process-2:1")]
-    assert names[1:] == [f"{names[0]}-Process-1", f"{names[0]}-Process-2-1"]

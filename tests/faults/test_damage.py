@@ -9,7 +9,7 @@ import torch
 from support.faults import HARMS, assert_alike, at, contents, debris, flip, steps, train
 
 from ckptmgr import CheckpointManager, Run, load, publish
-from ckptmgr.errors import DamagedError, InUseError, NotFoundError
+from ckptmgr.errors import DamagedError, DivergedError, InUseError, NotFoundError
 from ckptmgr.run import Listing
 from ckptmgr.run.verifying import verify_run
 from ckptmgr.storage import open_store
@@ -139,7 +139,7 @@ def poison(value):
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_weights_that_are_not_finite_never_replace_the_last_finite_ones(api, run, uninterrupted, value, caplog):
     """The scores still improve at step 6, which must not make those weights the best."""
-    train(api, run, every_steps=1, keep_last=1, on={"stepped": at(5, poison(value))})
+    train(api, run, every_steps=1, keep_last=1, on_divergence="warn", on={"stepped": at(5, poison(value))})
     assert "diverged: step 5" in caplog.text
     assert [(item.step, item.diverged) for item in Run(run).checkpoints] == [(3, 0), (4, 0), (5, 1), (9, 1)]
     assert (Run(run).last.step, Run(run).best.step, load(run)["global_step"]) == (4, 3, 4)
@@ -160,7 +160,8 @@ def test_the_score_of_diverged_weights_is_not_the_one_to_beat(api, run):
 
 
 def test_a_run_that_diverged_before_its_first_save_is_not_resumed(api, run):
-    train(api, run, 1, on={"stepped": at(1, poison(math.nan))})
+    with pytest.raises(DivergedError, match="No checkpoint is sound"):
+        train(api, run, 1, on={"stepped": at(1, poison(math.nan))})
     with pytest.raises(DamagedError, match="has diverged"):
         train(api, run)
 
@@ -169,7 +170,7 @@ def test_a_run_that_diverged_before_its_first_save_is_not_resumed(api, run):
 def test_divergence_is_found_in_any_dtype_and_only_in_what_is_trained(run, dtype):
     model = torch.nn.Linear(3, 1, dtype=dtype)
     model.register_buffer("mask", torch.full([2], -math.inf))
-    with CheckpointManager(run, model=model, keep_last=9) as ckpt:
+    with CheckpointManager(run, model=model, keep_last=9, on_divergence="warn") as ckpt:
         for step, value in enumerate([torch.finfo(dtype).max, torch.finfo(dtype).min, math.nan, -math.inf]):
             model.weight.data[0, -1] = value
             ckpt.save(step)
@@ -194,7 +195,7 @@ def test_a_rollback_sets_later_checkpoints_aside_and_a_restart_keeps_the_new_wor
     assert (Run(run).last.step, Run(run).best.step, steps(run, set_aside=True)) == (6, 3, [6, 9, 12])
     assert train(api, run, 5, resume=3, scores=worse, seed=2) == list(range(7, 16))
     assert (steps(run), Run(run).best.step) == ([9, 12, 15], 9)
-    assert train(api, run, 5, resume=3, scores=worse) == []  # though step 3 has been pruned by now
+    assert train(api, run, 5, resume=3, scores=worse, seed=2) == []  # though step 3 has been pruned by now
     assert later.items() <= contents(run).items()
 
 

@@ -68,7 +68,9 @@ class Life(RuleBasedStateMachine):
     def open(self, expected):
         self.stop()
         self.model = torch.nn.Linear(1, 1)
-        self.ckpt = CheckpointManager(self.run, model=self.model, keep_last=self.keep, resume=self.request)
+        self.ckpt = CheckpointManager(
+            self.run, model=self.model, keep_last=self.keep, resume=self.request, on_divergence="warn"
+        )
         restored = self.ckpt.restore()
         if expected is None:
             assert restored is None

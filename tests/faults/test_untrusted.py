@@ -181,9 +181,9 @@ def test_a_pipe_in_a_files_place_is_not_waited_for(last, file):
 
 
 def test_a_newer_format_is_refused_by_name_and_not_passed_over(api, run, last):
-    forge(last, "manifest.json", {"format": 2})
+    forge(last, "manifest.json", {"format": 3})
     for attempt in (lambda: load(run), lambda: train(api, run)):
-        with pytest.raises(FormatError, match="format 2"):
+        with pytest.raises(FormatError, match="format 3"):
             attempt()
 
 

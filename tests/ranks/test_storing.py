@@ -1,16 +1,21 @@
 """What several ranks hold is stored once, for as long as it is the same."""
 
+import contextlib
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import s3
 from support.exactness import assert_same
-from support.parallel import Net, Training, mesh, split, train
+from support.parallel import Net, Training, mesh, split, train, whole
 from support.ranks import needs_fork, on_ranks
 
 from ckptmgr import CheckpointManager, Run, load
+from ckptmgr.engine.tensors import local
+from ckptmgr.engine.weights import unwrapped
+from ckptmgr.errors import DivergedError, OptionError
 
 pytestmark = needs_fork
 

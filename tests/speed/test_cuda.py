@@ -1,15 +1,20 @@
 """The CUDA path. These skip without a GPU."""
 
+import shutil
+from functools import partial
+
 import pytest
 import torch
-from support.exactness import assert_same
+from support.exactness import EVERYTHING, assert_same
+from support.scripts import QUIET, Script, weights
 from support.training import Training, assert_holds, small_network
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from ckptmgr import CheckpointManager, load
+from ckptmgr import CheckpointManager, Run, load
 from ckptmgr.engine.devices import SideStream
 from ckptmgr.engine.tensors import as_tensor
+from ckptmgr.errors import DivergedError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 AVERAGES_AND_MOMENTS = {"ema", "ema-buffers", "optimizer"}
@@ -134,3 +139,68 @@ def test_a_restore_follows_the_work_queued_on_the_callers_stream(tmp_path):
         manager.restore()
     torch.cuda.synchronize()
     assert_same(model.weight.detach().cpu(), expected)
+
+
+class OnDevice(Script):
+    def __init__(self, seed, **options):
+        super().__init__(seed, **options)
+        self.net.insert(2, nn.Dropout(0.3))
+        self.cuda()
+
+    def forward(self, batch):
+        return super().forward(batch.cuda())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("api", ["manager", "callback"])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
+def test_a_resume_from_every_step_is_exact(tmp_path, monkeypatch, api, overlap, options):
+    monkeypatch.setitem(QUIET, "accelerator", "cuda")
+
+    def train(run, seed):
+        script = OnDevice(seed, kind=partial(torch.optim.AdamW, **options))
+        return script.run(api, run, 2, overlap=overlap, **EVERYTHING)
+
+    whole = train(tmp_path / "whole", 0)
+    for checkpoint in Run(tmp_path / "whole").checkpoints[:-1]:
+        run = tmp_path / checkpoint.manifest.name
+        shutil.copytree(checkpoint.path, run / checkpoint.manifest.name)
+        assert_same(weights(train(run, 1)), weights(whole))
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_scored_weights_are_held_on_the_device_if_there_is_room(tmp_path, monkeypatch, room):
+    if not room:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 20, 80 << 30))
+    training = on_device()
+    with training.manager(tmp_path) as manager:
+        for _ in manager.epochs(1):
+            training.step()
+            scored, before = host_state(training)[0], torch.cuda.memory_allocated()
+            manager.report({"val_loss": 1.0})
+            assert (torch.cuda.memory_allocated() > before) == room
+            training.model[2].weight.data.zero_()
+    assert_same(dict(load(tmp_path)["model"]), scored)
+
+
+def test_a_mask_on_the_device_is_sound_and_a_nan_is_not(tmp_path):
+    training = on_device()
+    training.model.register_buffer("mask", torch.full((2,), -torch.inf, device="cuda"))
+    with pytest.raises(DivergedError), training.manager(tmp_path) as manager:
+        for epoch in manager.epochs(9):
+            training.step()
+            training.model[1].running_var *= torch.nan if epoch else 1
+    assert Run(tmp_path).last.step == 1
+
+
+def test_moments_of_a_fused_optimizer_keep_their_own_dtype(tmp_path):
+    training = on_device(fused=True)
+    with training.manager(tmp_path) as manager:
+        training.step()
+        for entry in training.optimizer.state.values():
+            entry |= {key: entry[key].bfloat16() for key in ("exp_avg", "exp_avg_sq")}
+        manager.save()
+    resumed = on_device(fused=True)
+    resumed.manager(tmp_path).close()
+    assert_same(host_state(resumed), host_state(training))
