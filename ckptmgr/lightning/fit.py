@@ -117,7 +117,7 @@ class Fit:
         self._position.start(core, exact)
         if exact and self._internals.has_nothing_to_train and not self._position.has_open_batch:
             self._internals.make_loaders()
-            core.recipe.trial.note_data(self._position.fingerprints())
+            core.recipe.trial.note_data(self._position.fingerprints)
             core.recipe.require_same_trial()
         core.begin()
         self._internals.wrap(
@@ -159,7 +159,7 @@ class Fit:
         if "ema" in dumped:
             dumped["ema"] = weights.plainly(dumped["ema"])
         tree["loop"]["fit"] = self._position.capture()
-        self.core.recipe.trial.note_data(self._position.fingerprints())
+        self.core.recipe.trial.note_data(self._position.fingerprints)
         return tree | dumped
 
     def batch_done(self, outputs: Any) -> None:

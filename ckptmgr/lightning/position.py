@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelPruning, ProgressBar
+from torch.utils._pytree import tree_leaves
 
 from ckptmgr.engine.tree import Encoder
 from ckptmgr.errors import UnstorableError
@@ -27,7 +28,11 @@ class Position:
 
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer, self._internals = trainer, internals
-        self.loaders = Loaders()
+        self.loaders = Loaders(
+            model=trainer.lightning_module,
+            datamodule=trainer.datamodule,
+            callbacks={item.state_key: item for item in trainer.callbacks},
+        )
         self.within_epoch = self._batch_is_open = False
         self._limit_lifted = ExitStack()
         self._core: Checkpointer
@@ -35,7 +40,8 @@ class Position:
         self._cursors: list[Cursor] = []
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which the training loaders were made."""
-        self._fingerprints: dict[str, str] | None = None
+        self.fingerprints: dict[str, str] = {}
+        """Of the training loaders."""
         self._attributes = EpochAttributes(trainer)
         self.loaders.watch()
         internals.wrap(make_loaders=self._make_loaders, loaders_made=self._follow_loaders)
@@ -49,6 +55,7 @@ class Position:
             internals.drop_loaders()
         self._core, self._resumed = core, resumed
         if resumed:
+            self.loaders.script.start_over(resumed["loop"]["loaders"])
             internals.skip_sanity_check()
             if self._saved.get("batch_is_open"):
                 self._limit_lifted.enter_context(internals.one_more_step())
@@ -107,13 +114,6 @@ class Position:
         finally:
             self._batch_is_open = False
 
-    def fingerprints(self) -> dict[str, str]:
-        """Of the training loaders."""
-        self._fingerprints = self._fingerprints or {
-            str(number): fingerprint(loader) for number, loader in enumerate(self._loaders)
-        }
-        return self._fingerprints
-
     def arrive(self) -> None:
         """For a save by a fit that has not entered its loop."""
         if self._resumed:
@@ -138,17 +138,28 @@ class Position:
         if self._resumed and not self._internals.has_loaders:
             made = self._saved["made"]
             rng.restore(made["rng"])
+            self.loaders.script.held.load(made.get("held", {}))
         else:
-            made = {"epoch": self._trainer.current_epoch, "rng": rng.capture()}
+            made = {
+                "epoch": self._trainer.current_epoch,
+                "rng": rng.capture(),
+                "held": self.loaders.script.held.state(),
+            }
         with self._internals.at_epoch(made["epoch"]):
             make_if_due()
         if self._cursors is not before:
             self._made = made
-            self._fingerprints = None
+            self.fingerprints = {str(number): fingerprint(loader) for number, loader in enumerate(self._loaders)}
 
     def _follow_loaders(self, load_their_states: Callable[[], None]) -> None:
         if not self._resumed:
             load_their_states()
+        if not self._cursors:
+            self.loaders.script.start_over({})
+        kept = set(map(id, tree_leaves(self._trainer.train_dataloader)))
+        for loader in self._loaders:
+            if id(loader) not in kept:
+                self.loaders.forget(loader)
         self._cursors = []
         self._internals.stop_following()
         self._cursors = self._internals.follow_loaders(
@@ -161,7 +172,8 @@ class Position:
         reset()
 
     def _train_start(self, fire_hooks: Callable[[], None]) -> None:
-        fire_hooks()
+        with self.loaders.script.counters.setting_up():
+            fire_hooks()
         if self._resumed:
             if "data" in self._saved:
                 self._attributes.restore(self._saved["attributes"], self._loaders)

@@ -93,6 +93,7 @@ class Checkpointer:
         self.on_close: list[Callable[[], None]] = []
         self.scores = Scores(options, ranks.training)
         self.signals, self.loaders = StopSignals(), loaders
+        loaders.script.splits.allow_changes = options.allowed is True or "data" in (options.allowed or ())
         self._constants = Tree(metadata=metadata, config=sanitize(options.config))
         self._staging = Staging(ranks.training, options.max_staging_bytes)
         self._guarded: list[torch.optim.Optimizer] = []
@@ -295,6 +296,7 @@ class Checkpointer:
     @collector_paused()
     def _warm(self) -> None:
         """Plan and touch the buffers now, so that the first save is as quick as the others."""
+        self.loaders.script.look_again()
         self._staging.plan(self.state.encode(self.state.tree())[1])
         self._warming = spawn(partial(self._staging.allocate, touch=True))
         if self._staging.cuda:  # pinning would break a CUDA graph that the script captured meanwhile

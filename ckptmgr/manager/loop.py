@@ -63,7 +63,8 @@ class CheckpointManager:
         settle_earlier_managers()
         intent = Intent(directory or "")
         target = intent.target(intent.directory(parsed) or "", parsed)
-        self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, Loaders(), self._complete)
+        loaders = Loaders(model=unwrapped(model), extra=extra)
+        self._core = core = Checkpointer(target, parsed, metadata, join_ranks(parsed), state, loaders, self._complete)
         before_step = (
             partial(_before_step, core.before_update, state.ema)
             if isinstance(state.ema, ForeignEMA)

@@ -17,6 +17,10 @@ from ckptmgr.run.records import digest
 from ckptmgr.training import rng
 
 
+def world_size() -> int:
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+
+
 def own_stream(model: nn.Module, channel: Channel) -> int:
     """This rank's number, but tensor-parallel ranks that were seeded alike share one: they must drop out alike."""
     mark = ("seed", torch.initial_seed()) if channel.size > 1 and _is_tensor_parallel(model) else ("rank", channel.rank)

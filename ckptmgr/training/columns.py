@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ckptmgr.run.records import digest
-from ckptmgr.training.search import ARRAYS, ATOMS, attributes_of, is_a_part
+from ckptmgr.training.search import ARRAYS, ATOMS, attributes_of, is_a_part, package
 
 SHORT = 8
 MAX_INDICES = 2**21
@@ -34,12 +34,14 @@ class Field(msgspec.Struct, array_like=True):
         comparable = 0 < len(self.totals) == len(other.totals)
         return self.members == other.members or (comparable and np.allclose(self.totals, other.totals, 1e-6, 0))
 
-    def overlaps(self, other: Field) -> bool:
-        """Whether some samples are in both, even if each was standardised by itself: that keeps the ratios of gaps."""
-        if self.peaks is None or other.peaks is None:
-            return True
-        pairs = zip(map(_gap_ratios, self.peaks), map(_gap_ratios, other.peaks), strict=False)
-        return any((np.abs(ours[:, None] - theirs).max(2) < 2e-5).any() for ours, theirs in pairs)
+
+def overlap(pairs: list[tuple[Field, Field]]) -> bool:
+    """Whether a sample is on both sides, even if each was standardised by itself: that keeps the ratios of gaps."""
+    peaks = [(new.peaks, old.peaks) for new, old in pairs if new.peaks and old.peaks]
+    ours, theirs = ({value for pair in peaks for value in pair[side][0]} for side in (0, 1))
+    ratios = (zip(map(_gap_ratios, new), map(_gap_ratios, old), strict=False) for new, old in peaks)
+    alike = ((np.abs(new[:, None] - old).max(2) < 2e-5).any() for new, old in itertools.chain.from_iterable(ratios))
+    return len(peaks) < len(pairs) or bool(ours & theirs) or any(alike)
 
 
 def _gap_ratios(values: list[float]) -> Any:
@@ -53,7 +55,12 @@ def is_column(value: Any) -> bool:
         return not isinstance(value, torch.nn.Parameter | torch.nn.UninitializedBuffer) and _has_rows(value)
     if kind in (list, tuple, range):
         return len(value) > 0 and (isinstance(value[0], ATOMS) or (len(value) > SHORT and not is_a_part(value[0])))
-    return hasattr(kind, "iloc") and len(value) > 0
+    return (hasattr(kind, "iloc") or _is_arrows(value)) and len(value) > 0
+
+
+def _is_arrows(value: Any) -> bool:
+    """Hugging Face's datasets keep their samples in such a table, and the indices of a split in another."""
+    return (package(type(value)), type(value).__name__) == ("pyarrow", "Table")
 
 
 def _has_rows(array: Any) -> bool:
@@ -66,6 +73,8 @@ def _has_rows(array: Any) -> bool:
 
 def integers(value: Any) -> Any:
     """A flat list or array of whole numbers as an array, unless it is huge. None for anything else."""
+    if _is_arrows(value) and value.column_names == ["indices"] and len(value) <= MAX_INDICES:
+        value = value.column(0).to_numpy()
     if type(value) not in (list, tuple, range, np.ndarray, torch.Tensor) or not is_column(value):
         return None
     if len(value) > MAX_INDICES or getattr(value, "ndim", 1) != 1:
@@ -87,6 +96,18 @@ def indices(value: Any) -> Any:
     """Its integers, if none is repeated."""
     array = integers(value)
     return array if array is not None and array.min() >= 0 and np.diff(np.sort(array)).all() else None
+
+
+def is_writable(column: Any) -> bool:
+    return isinstance(column, list | torch.Tensor) or (isinstance(column, np.ndarray) and column.flags.writeable)
+
+
+def overwrite(column: Any, entries: Any) -> None:
+    """In place, for whoever else holds it."""
+    if isinstance(column, list):
+        column[:] = entries if isinstance(entries, list) else entries.tolist()
+    else:
+        column[:] = torch.tensor(entries) if isinstance(column, torch.Tensor) else entries
 
 
 def glance(column: Any) -> str:
@@ -143,6 +164,8 @@ def _read(column: Any, most: int) -> list[Any]:
         return [_numbers(column[(rows[:, None], *_places(tuple(column.shape[1:])))])]
     if hasattr(type(column), "iloc"):
         entries = column.iloc[_spread(len(column), min(most, _SLOW_ROWS))].to_numpy().tolist()
+    elif _is_arrows(column):
+        entries = [column.slice(row, 1).to_pylist()[0] for row in _spread(len(column), _GLANCE).tolist()]
     else:
         quick = all(isinstance(leaf, ATOMS) for leaf in _leaves(column[0]))
         entries = [column[row] for row in _spread(len(column), most if quick else min(most, _SLOW_ROWS)).tolist()]

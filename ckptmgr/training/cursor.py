@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -30,7 +30,10 @@ class Cursor:
         self.batches = 0
         self.last: Any = None
         """The batch before the position that was resumed, if it had to be made again."""
+        loaders.script.meet(iterable)
         self._carried: Carried | None = loaders.of(iterable) if is_ordinary(iterable) else None
+        if not self._carried:
+            loaders.script.counters.follow(type(iterable).__name__, {"iterable": iterable})
         dataset = iterable.dataset if self._carried else iterable
         self._keeps_own_place = is_stateful(iterable) and is_stateful(dataset)
         self._seekable = bool(self._carried) and is_map_style(iterable) and not self._keeps_own_place
@@ -58,6 +61,7 @@ class Cursor:
     def __iter__(self) -> Cursor:
         self.finish()
         self._origin, self._draws, self._surplus = self._loaders.moment(), Draws(), 0
+        self._loaders.script.splits.note(self.iterable, "training")
         self._open()
         return self
 
@@ -129,15 +133,18 @@ class Cursor:
         ]
         self._origin, self._draws = position["origin"], Draws(position["draws"])
         self._rewind()
+        self._loaders.script.enter_loop()
+        self._loaders.script.splits.note(self.iterable, "training")
         try:
             if "own" in position and self._keeps_own_place and not replay and not changes:
                 self.iterable.load_state_dict(position["own"])
                 self._open()
                 self.batches = position["batches"]
                 return None
-            if changes or position["surplus"]:
-                return self._resume_by_samples(position, changes)
-            return self._resume_exactly(position, replay=replay)
+            with self._loaders.script.counters.catching_up() if self._seekable or changes else nullcontext():
+                if changes or position["surplus"]:
+                    return self._resume_by_samples(position, changes)
+                return self._resume_exactly(position, replay=replay)
         finally:
             self._draws.replaying = False
 
@@ -161,6 +168,7 @@ class Cursor:
             self._open(position["round"][0], states=position["round"][1])
             self._replay(target)
             if not self._same_batches(position) and position["round"][0]:
+                self._loaders.script.counters.start_over()
                 self._rewind()
                 self._open()
         else:

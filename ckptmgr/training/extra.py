@@ -11,7 +11,7 @@ from ckptmgr.engine.lazy import Loader
 from ckptmgr.engine.tree import type_name
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import OptionError
-from ckptmgr.training import rng
+from ckptmgr.training import rng, stateful
 from ckptmgr.training.cursor import is_stateful
 
 
@@ -49,7 +49,7 @@ def restore(value: Any, state: Any) -> None:
     elif isinstance(value, np.ndarray):
         value[...] = state
     elif not isinstance(value, Tensor):
-        value.load_state_dict(state)
+        stateful.load(value, state)
     elif value.shape == state.shape:
         with torch.no_grad():
             value.copy_(state)

@@ -7,17 +7,17 @@ not hand it to us, so `DataLoader.__iter__` is wrapped for as long as a run is o
 import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ckptmgr.log import log
-from ckptmgr.run.records import digest
 from ckptmgr.training import borrowing, rng
+from ckptmgr.training.datasets import length as length
 from ckptmgr.training.draws import Draws, Indices
+from ckptmgr.training.script import Script
 from ckptmgr.training.worker_signals import starting_workers
 from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
 
@@ -31,9 +31,14 @@ def _watched_iter(loader: Loader) -> Any:
     loaders = next(filter(None, (reference() for reference in reversed(_watching))), None)
     if not (loaders and is_ordinary(loader)):
         return _stock_iter(loader)
+    if may_train := torch.is_grad_enabled():
+        loaders.script.enter_loop()
     carried = loaders.of(loader)
+    carried.passes += 1
+    if carried.passes.bit_count() == 1:  # ever more rarely, as a script may start a pass for each step
+        loaders.script.splits.note(loader, "training" if may_train else "validation")
     iterator = carried.iterate(loader)
-    if torch.is_grad_enabled():  # so it may feed the training
+    if may_train:
         carried.unfollowed.add(iterator)
     return iterator
 
@@ -50,24 +55,17 @@ def is_map_style(loader: Loader) -> bool:
     return not isinstance(loader.dataset, IterableDataset)
 
 
-def length(value: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(value)
-    return None
+def _parts(loader: Loader) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")}
 
 
 def _generators(loader: Loader) -> dict[str, Any]:
-    parts = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
-    return rng.generators_in(**{name: getattr(loader, name) for name in parts})
+    return rng.generators_in(**_parts(loader))
 
 
 def _seeded_sampler(loader: Loader) -> Any:
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
-
-
-def _subset_hash(dataset: Any) -> str | None:
-    return digest(np.asarray(dataset.indices, np.int64).tobytes()) if isinstance(dataset, Subset) else None
 
 
 class Carried:
@@ -80,7 +78,9 @@ class Carried:
         self.workers: Workers | None = None
         self.unfollowed: weakref.WeakSet[Any] = weakref.WeakSet()
         """Iterators that the script made itself."""
-        self._subset, self._told_of_subset = _subset_hash(loader.dataset), False
+        self.passes = 0
+        self._had_workers = False
+        """Whether the saved run had persistent workers by now, which this one cannot take over."""
         self._birth: dict[str, Any] | None = None
         """The random state from which persistent workers took their seed."""
         self._awaited: WorkerStates | None = None
@@ -88,8 +88,6 @@ class Carried:
     def state(self) -> dict[str, Any]:
         loader = self.loader()
         state: dict[str, Any] = {}
-        if self._subset:
-            state["subset"] = self._subset
         if self.generators:
             state["generators"], state["made"] = rng.get_states(self.generators), self._made
             state["seeds"] = {path: _seed(generator) for path, generator in self.generators.items()}
@@ -105,22 +103,24 @@ class Carried:
     def load(self, state: dict[str, Any]) -> None:
         """Workers that are running already are left as they are."""
         loader = self.loader()
-        if state.get("subset", self._subset) != self._subset and not (self._told_of_subset or state.get("borrowed")):
-            log.warning("Not bit for bit: a dataset is another Subset than before. Seed the split, or they will mix.")
-            self._told_of_subset = True
         taken = self.generators.keys() - borrowing.left_alone(state, self._made)
         rng.set_states({path: self.generators[path] for path in taken}, state.get("generators", {}))
         if loader is not None and "sampler_seed" in state and (sampler := _seeded_sampler(loader)) is not None:
             sampler.seed = state["sampler_seed"]
-        if loader is not None and loader._iterator is None and loader.persistent_workers:
-            fits = len(state.get("workers", ())) == loader.num_workers
+        if loader is not None and loader._iterator is None:
+            fits = loader.persistent_workers and len(state.get("workers", ())) == loader.num_workers
             self._birth, self._awaited = (state["birth"], state["workers"]) if fits else (None, None)
+            self._had_workers = "birth" in state and not fits
 
     def iterate(
         self, loader: Loader, indices: Indices | None = None, first_batch: int = 0, states: WorkerStates | None = None
     ) -> Any:
         """`iter(loader)`. With `indices` in place of its sampler, even workers that do not last are followed."""
         persistent = loader.persistent_workers and loader.num_workers > 0
+        if self._had_workers and indices and self.generators:  # a new iterator draws a seed, and theirs did not
+            present = rng.get_states(self.generators)
+            indices.before_first = lambda: rng.set_states(self.generators, present)
+        self._had_workers = False
         if not loader.num_workers or (persistent and loader._iterator is not None):
             self.settle()
             with _replaced(loader, indices):
@@ -143,7 +143,8 @@ class Carried:
             self._birth = self._moment()
         followed = indices is not None or loader.persistent_workers
         states = states or self._awaited or [{} for _ in range(loader.num_workers if followed else 0)]
-        hooks, self._awaited = InWorker(loader.worker_init_fn, loader.collate_fn, states), None
+        hooks = InWorker(loader.worker_init_fn, loader.collate_fn, states, lasting=loader.persistent_workers)
+        self._awaited = None
         collate = hooks.collate if followed else loader.collate_fn
         with (
             _replaced(loader, indices, worker_init_fn=hooks.init, collate_fn=collate),
@@ -194,9 +195,12 @@ def _replaced(loader: Any, indices: Indices | None, **attributes: Any) -> Iterat
 
 
 class Loaders:
-    """Every DataLoader that is iterated during a run."""
+    """Every DataLoader that is iterated during a run, and what the script holds around them."""
 
-    def __init__(self) -> None:
+    def __init__(self, **roots: object) -> None:
+        """`roots` are searched for generators and data, before the script's variables are."""
+        self.script = Script(roots)
+        self.script.held.search()
         self._carried: dict[str, Carried] = {}
         self._pending: dict[str, dict[str, Any]] = {}
         self._existing: weakref.WeakKeyDictionary[Loader, dict[str, Any]] | None = None
@@ -206,6 +210,7 @@ class Loaders:
         DataLoader.__iter__ = _watched_iter  # type: ignore[method-assign]
 
     def unwatch(self) -> None:
+        self.script = Script({})  # its objects may hold the manager
         _watching[:] = [reference for reference in _watching if reference() not in (self, None)]
         if not _watching and DataLoader.__iter__ is _watched_iter:
             DataLoader.__iter__ = _stock_iter  # type: ignore[method-assign]
@@ -227,7 +232,9 @@ class Loaders:
             if other.loader() is not None
             for item in other.generators.values()
         }
+        shared.update(map(id, self.script.held.restored.values()))
         carried = self._carried[key] = Carried(loader)
+        self.script.counters.follow(key, _parts(loader))
         if state := self._pending.pop(key, None):
             own = {path: item for path, item in carried.generators.items() if id(item) not in shared}
             carried.load(self._still_valid(state, loader, own))
@@ -250,15 +257,20 @@ class Loaders:
         }
 
     def state(self) -> dict[str, Any]:
+        return self._state() | self.script.state()
+
+    def _state(self) -> dict[str, Any]:
         return self._pending | {key: state for key, carried in self._carried.items() if (state := carried.state())}
 
     def load(self, states: dict[str, Any]) -> None:
-        self._pending = {key: state for key, state in states.items() if key not in self._carried}
+        self.script.load(states)
+        self._pending = {key: state for key, state in states.items() if key not in (*self._carried, *Script.KEYS)}
         for key, carried in self._carried.items():
             carried.load(states.get(key, {}))
 
     def note_existing(self) -> None:
         """Call at the top of the resumed loop, to tell the loaders that last from those that each epoch makes."""
+        self.script.enter_loop()
         if self._pending:
             alive = [
                 item for item in gc.get_objects() if issubclass(type(item), DataLoader) and "collate_fn" in vars(item)
@@ -267,6 +279,7 @@ class Loaders:
 
     def forget(self, loader: Loader) -> None:
         self._carried = {key: item for key, item in self._carried.items() if item.loader() is not loader}
+        self.script.forget_loaders()
 
     def open_iterators(self) -> list[int]:
         """How far the script is into each pass that it has begun without a cursor, and has not finished."""
@@ -283,7 +296,7 @@ class Loaders:
 
     def moment(self) -> dict[str, Any]:
         """All that decides what the data will be from here on."""
-        return {"rng": rng.capture(), "loaders": self.state()}
+        return {"rng": rng.capture(), "loaders": self._state() | self.script.moment()}
 
     def return_to(self, moment: dict[str, Any]) -> None:
         self.load(moment["loaders"])

@@ -1,10 +1,8 @@
 """Random state: that of the global generators, and of those that a loader or a dataset holds."""
 
-import functools
 import random
-from collections import deque
 from collections.abc import Mapping
-from types import FunctionType, MethodType, ModuleType
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,8 +10,9 @@ import numpy as np
 import torch
 import xxhash
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_SEARCH_DEPTH, _SEARCH_WIDTH, _SEARCH_OBJECTS = 7, 64, 2000
+from ckptmgr.training import search
+
+GENERATORS = search.GENERATORS
 _EPOCH_COUNTS = ("epoch", "_epoch", "current_epoch")
 
 
@@ -136,34 +135,53 @@ def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None
         set_state(generators[path], states[path])
 
 
+def is_own(value: Any) -> bool:
+    """Whether it is a generator that has a state, other than the global ones."""
+    if not issubclass(type(value), GENERATORS) or isinstance(value, random.SystemRandom):
+        return False
+    return not any(value is shared for shared in (torch.default_generator, random._inst, np.random.mtrand._rand))
+
+
+def kind_of(generator: Any) -> str:
+    """All that `make` needs."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, random.Random):
+        return "python "
+    library = "legacy" if isinstance(generator, np.random.RandomState) else "numpy"
+    return f"{library} {get_state(generator)['bit_generator']}"
+
+
+def make(kind: str) -> Any:
+    """A generator to take a stored state, or None if this machine has none of its kind."""
+    library, _, variety = kind.partition(" ")
+    if library == "torch":
+        with suppress(RuntimeError):
+            return torch.Generator(variety)
+    elif library == "python":
+        return random.Random(0)
+    elif variety in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"):
+        return (np.random.RandomState if library == "legacy" else np.random.Generator)(getattr(np.random, variety)(0))
+    return None
+
+
+def fits(generator: Any, state: Any) -> bool:
+    """The script may have changed a generator's kind, or its device."""
+    if not is_own(generator) or type(present := get_state(generator)) is not type(state):
+        return False
+    return len(present) == len(state) and (
+        type(state) is not dict or present["bit_generator"] == state["bit_generator"]
+    )
+
+
 def generators_in(**roots: object) -> dict[str, Any]:
-    """The generators among the attributes of these objects, by path. Long lists are data, and are not searched."""
+    """The generators that these objects hold, or that their code names, by path."""
     found: dict[str, Any] = {}
-    seen = {id(torch.default_generator), id(random._inst), id(np.random.mtrand._rand)}
-    waiting: deque[tuple[str, Any, int]] = deque((name, root, 0) for name, root in roots.items())
-    while waiting and len(seen) < _SEARCH_OBJECTS:
-        path, value, depth = waiting.popleft()
-        if id(value) in seen:
-            continue
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            seen.add(id(value))
+    for path, value, *_ in search.walk(roots, code=True):
+        if is_own(value):
             found[path] = value
-        elif depth < _SEARCH_DEPTH and (children := _children(value)):
-            seen.add(id(value))
-            if hasattr(value, "__dict__") and (hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")):
-                counts = (name for name in _EPOCH_COUNTS if type(vars(value).get(name)) is int)
-                found |= {f"{path}.{name}": _EpochCount(vars(value), name) for name in counts}
-            waiting.extend((f"{path}.{key}", child, depth + 1) for key, child in children)
+        elif hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__"):
+            attributes = search.attributes_of(value)
+            counts = (name for name in _EPOCH_COUNTS if type(attributes.get(name)) is int)
+            found |= {f"{path}.{name}": _EpochCount(attributes, name) for name in counts}
     return found
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if type(value) in (list, tuple, dict):
-        return list(value.items() if type(value) is dict else enumerate(value)) if len(value) <= _SEARCH_WIDTH else []
-    if isinstance(value, functools.partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, MethodType):
-        return [("self", value.__self__)]
-    # A dataset may point back at the trainer, and through it at everything.
-    outside = isinstance(value, type | ModuleType | FunctionType) or type(value).__name__ == "Trainer"
-    return [] if outside else list(getattr(value, "__dict__", {}).items())

@@ -5,7 +5,7 @@ import random
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -29,6 +29,7 @@ _INSTALLED = (
 )
 _FRAMEWORKS = {"torch", "torchdata", "numpy", "lightning", "ckptmgr", *sys.stdlib_module_names} - {"__main__"}
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
+_EMPTY_IF_FALSE = {dict, OrderedDict, type(None)}
 
 Edges = list[tuple[Any, Any, dict[Any, Any] | None]]
 
@@ -44,11 +45,16 @@ class Found(NamedTuple):
 
 
 def walk(
-    roots: Mapping[str, Any], *, code: bool = False, stop: Callable[[Any], bool] = lambda _: False
+    *groups: Mapping[str, Any], code: bool = False, stop: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[Found]:
-    """Nearest first. With `code`, then also what closures, classes and the globals that they name hold."""
-    near, far = deque((Found(name, root, None, None, name), 0) for name, root in roots.items()), deque[Any]()
+    """Each group of roots in turn, nearest first. With `code`, then what closures, classes and their globals hold."""
     seen: dict[int, Any] = {}
+    for roots in groups:
+        yield from _walk(roots, seen, code, stop)
+
+
+def _walk(roots: Mapping[str, Any], seen: dict[int, Any], code: bool, stop: Callable[[Any], bool]) -> Iterator[Found]:
+    near, far = deque((Found(name, root, None, None, name), 0) for name, root in roots.items()), deque[Any]()
     budget = _BUDGET
     while near or far:
         found, depth = (near or far).popleft()
@@ -61,6 +67,8 @@ def walk(
             continue
         owner = found.owner if type(value) in (list, tuple, dict) else value
         for queue, edges in ((near, _held(value)), (far, _named_by_code(value) if code else [])):
+            if not edges:
+                continue
             budget -= len(edges)
             queue.extend(
                 (Found(f"{found.path}.{key}", child, owner, holder, key), depth + 1)
@@ -84,10 +92,11 @@ def package(kind: type) -> str:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Without a word to its `__getattr__`."""
-    with suppress(AttributeError, TypeError):
-        if type(attributes := object.__getattribute__(value, "__dict__")) is dict:
-            return attributes
-    return {}
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError, TypeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
 
 
 def gives_items(value: Any) -> bool:
@@ -111,6 +120,8 @@ def _held(value: Any) -> Edges:
     edges: Edges = []
     if issubclass(kind, dict) and _is_worth_a_look(dict.__len__(value), iter(dict.values(value))):
         edges += [(key, item, value) for key, item in list(dict.items(value)) if type(key) in (str, int)]
+        if kind is OrderedDict:  # a module's hooks are numbered across the process
+            edges = [edge if type(edge[0]) is str else (place, edge[1], None) for place, edge in enumerate(edges)]
     for base in (list, tuple):
         if issubclass(kind, base) and _is_worth_a_look(base.__len__(value), base.__iter__(value)):
             edges += [(key, item, None) for key, item in zip(range(_BUDGET), base.__iter__(value), strict=False)]
@@ -125,7 +136,11 @@ def _held(value: Any) -> Edges:
         if issubclass(kind, torch.optim.Optimizer)
         else ("_iterator",)
     )
-    return edges + [(name, item, attributes) for name, item in list(attributes.items()) if name not in skipped]
+    return edges + [
+        (name, item, attributes)
+        for name, item in list(attributes.items())
+        if name not in skipped and (type(item) not in _EMPTY_IF_FALSE or item)
+    ]
 
 
 def _is_worth_a_look(size: int, items: Iterator[Any]) -> bool:
@@ -144,18 +159,25 @@ def _named_by_code(value: Any) -> Edges:
                 edges.append((name, cell.cell_contents, None))
         return edges + _globals(value.__code__, value.__globals__)
     if not issubclass(kind, type):
-        return [] if _is_of_a_framework(kind) else [("class", kind, None)]
-    if _is_of_a_framework(value):
+        return [] if is_of_a_framework(kind) else [("class", kind, None)]
+    if is_of_a_framework(value):
         return []
-    members = [
-        (name, getattr(item, "fget", item) if type(item) is property else item) for name, item in vars(value).items()
-    ]
-    members = [(name, item.__func__ if type(item) in (staticmethod, classmethod) else item) for name, item in members]
-    return [(name, item, None) for name, item in [*members, ("bases", value.__bases__)]]
+    members = {name: item for name, item in vars(value).items() if name[:2] != "__" or type(item) is FunctionType}
+    return [(name, _unbound(item), None) for name, item in members.items()] + [("bases", value.__bases__, None)]
+
+
+def _unbound(member: Any) -> Any:
+    return (
+        member.fget
+        if type(member) is property
+        else member.__func__
+        if type(member) in (staticmethod, classmethod)
+        else member
+    )
 
 
 @functools.lru_cache(4096)
-def _is_of_a_framework(kind: type) -> bool:
+def is_of_a_framework(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return package(kind) in _FRAMEWORKS and (file is None or file.startswith(_INSTALLED))
 
@@ -165,7 +187,7 @@ def _is_the_scripts(code: CodeType) -> bool:
 
 
 def _globals(code: CodeType, namespace: dict[str, Any]) -> Edges:
-    """Those that the code names, also as `module.name`. An installed library's lead on to all of it, so they end here."""
+    """Those that the code names, also as `module.name`. Of an installed library's, only generators."""
     names = _names(code)
     edges: Edges = [(name, namespace[name], namespace) for name in names if name in namespace]
     if not _is_the_scripts(code):
@@ -176,6 +198,7 @@ def _globals(code: CodeType, namespace: dict[str, Any]) -> Edges:
     return [edge for edge in edges if _may_serve_training(edge[1])]
 
 
+@functools.lru_cache(4096)
 def _names(code: CodeType) -> list[str]:
     inner = (name for constant in code.co_consts if type(constant) is CodeType for name in _names(constant))
     return list(dict.fromkeys([*code.co_names, *inner]))
@@ -187,7 +210,7 @@ def _may_serve_training(value: Any) -> bool:
     if issubclass(kind, (*ARRAYS, dict, list, tuple, range, SimpleNamespace)) or is_a_part(value):
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return not (file.startswith(_INSTALLED) or _is_of_a_framework(kind))
+    return not (file.startswith(_INSTALLED) or is_of_a_framework(kind))
 
 
 def _frames() -> Iterator[FrameType]:

@@ -1,6 +1,7 @@
 """Loader workers send their random state along with each batch, so that new workers can take up where they were."""
 
 import functools
+import pickle
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +15,12 @@ from torch.utils.data import get_worker_info
 
 from ckptmgr.engine.tensors import content_hash
 from ckptmgr.training import rng
+from ckptmgr.training.counters import Counters
 from ckptmgr.training.worker_signals import outlast_stop_signals
 
 WorkerStates = list[dict[str, Any]]
 """For each worker, the state of each of its generators. Empty until its first batch."""
-_SAMPLED = 512
+_SAMPLED, _MAX_SENT = 512, 256
 
 
 @dataclass
@@ -31,8 +33,11 @@ class _Note:
 class InWorker:
     """A loader's `worker_init_fn` and `collate_fn`, as its workers run them."""
 
-    def __init__(self, init: Callable[[int], None] | None, collate: Callable[[Any], Any], states: WorkerStates) -> None:
-        self._init, self._collate, self._states = init, collate, states
+    def __init__(
+        self, init: Callable[[int], None] | None, collate: Callable[[Any], Any], states: WorkerStates, *, lasting: bool
+    ) -> None:
+        self._init, self._collate, self._states, self._lasting = init, collate, states, lasting
+        self._counters: Counters | None = None
         self._generators: dict[str, Any] = {}
         self._sent: dict[str, Any] = {}
 
@@ -40,15 +45,27 @@ class InWorker:
         outlast_stop_signals()
         if self._init:
             self._init(worker)
-        if self._states:
-            self._generators = rng.generators_in(**{".dataset": _info().dataset, ".collate": self._collate})
-            rng.unpack(self._states[worker])
-            rng.set_states(self._generators, self._states[worker])
+        if not self._states:
+            return
+        roots, state = {".dataset": _info().dataset, ".collate": self._collate}, self._states[worker]
+        generators = rng.generators_in(**roots)
+        # Workers that start anew with each pass can also be brought back by loading it again.
+        self._generators = generators if self._lasting or len(generators) <= _MAX_SENT else {}
+        rng.unpack(state)
+        rng.set_states(self._generators, state)
+        if self._lasting:
+            self._counters = Counters()
+            self._counters.follow("", roots)
+            self._counters.load(state.get("counters", {}))
 
     def collate(self, samples: Any) -> tuple[Any, _Note]:
         batch = self._collate(samples)
         state = rng.packed() | rng.get_states(self._generators)
-        changed = {name: value for name, value in state.items() if self._sent.get(name) != value}
+        changed: dict[str, Any] = {name: value for name, value in state.items() if self._sent.get(name) != value}
+        if self._counters:
+            counters = self._counters.state()
+            state["counters"] = pickle.dumps(counters)  # to compare, as it holds arrays
+            changed |= {"counters": counters} if state["counters"] != self._sent.get("counters") else {}
         self._sent = state
         return batch, _Note(_info().id, changed, _fingerprint(batch))
 

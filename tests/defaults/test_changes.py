@@ -11,7 +11,7 @@ import torch
 import transformers
 from support.exactness import assert_same
 from support.faults import contents
-from support.scripts import Script, weights
+from support.habits import Script, weights
 from support.tiny import Tiny
 from torch.optim import lr_scheduler as S
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.scripts import Script
+from support.habits import Script
 from support.tiny import Tiny
 from torch import nn
 from torch.ao.quantization import MinMaxObserver, PerChannelMinMaxObserver

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from support.exactness import assert_same
 from support.faults import contents
-from support.scripts import QUIET, Script, weights
+from support.habits import QUIET, Script, weights
 from support.tiny import Tiny
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from support.cli import invoke
 from support.exactness import assert_same
-from support.scripts import Script, points, weights
+from support.habits import Script, points, weights
 from support.tiny import Tiny
 from torch import nn
 from torch.optim import swa_utils

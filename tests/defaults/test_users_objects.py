@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 import torch
 from support.exactness import assert_same
-from support.scripts import Script, points
+from support.habits import Script, points
 from support.tiny import Tiny, steps
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader

@@ -6,7 +6,7 @@ import multiprocessing
 import lightning as L
 import pytest
 import torch
-from support.data import HiddenCounter, Points, Stream, shuffled
+from support.data import OpaqueCounter, Points, Stream, shuffled
 from support.tiny import Tiny
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -102,7 +102,7 @@ def test_another_number_of_workers_is_said(tmp_path, train, caplog):
 @both
 def test_persistent_workers_with_state_of_their_own_are_said(tmp_path, train, caplog):
     def loader():
-        return shuffled(HiddenCounter(), num_workers=2, persistent_workers=True)
+        return shuffled(OpaqueCounter(), num_workers=2, persistent_workers=True)
 
     seen = train(tmp_path, loader(), stop=6, epochs=2) + train(tmp_path, loader(), epochs=2)
     assert sorted(seen[16:]) == list(range(16))

@@ -12,7 +12,7 @@ from lightning.pytorch import callbacks
 from support.data import Points, network, seed_all, shuffled
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.utils.data import DataLoader, Subset
 
 from ckptmgr import EMA, CheckpointManager, LibreCheckpoint
 
@@ -224,13 +224,7 @@ class EndlessStream(Loop):
         return itertools.islice(self.stream, 4)
 
 
-class UnseededSplit(Loop):
-    def build(self):
-        generator = torch.Generator().manual_seed(self.crash or 0)
-        self.loader = shuffled(random_split(Points(24), [16, 8], generator)[0])
-
-
-INEXACT = {SecondIterator: "iterates by itself", EndlessStream: "iterates by itself", UnseededSplit: "another Subset"}
+INEXACT = {SecondIterator: "iterates by itself", EndlessStream: "iterates by itself"}
 
 
 @within_and_between_epochs

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from support.exactness import EVERYTHING, assert_same
-from support.scripts import QUIET, Script, weights
+from support.habits import QUIET, Script, weights
 from support.training import Training, assert_holds, small_network
 from torch import nn
 from torch.utils._pytree import tree_map

@@ -1,5 +1,6 @@
 """Small data on which every source of randomness leaves a trace."""
 
+import itertools
 import random
 
 import numpy as np
@@ -50,6 +51,15 @@ class OwnGenerator(Points):
 class HiddenCounter(Points):
     def noise(self):
         return 0.01 * self.loads
+
+
+class OpaqueCounter(Points):
+    def __init__(self, size=16):
+        super().__init__(size)
+        self.count = itertools.count()
+
+    def noise(self):
+        return 0.01 * next(self.count)
 
 
 class Stream(IterableDataset):
@@ -115,6 +125,7 @@ LOADERS = {
     "shuffled": shuffled,
     "generator": lambda: shuffled(generator=torch.Generator().manual_seed(torch.initial_seed() * 1000)),
     "own generator": lambda: shuffled(OwnGenerator()),
+    "counter": lambda: shuffled(HiddenCounter()),
     "lazy sampler": lambda: DataLoader(Points(), 4, sampler=LazySampler()),
     "sampler that counts epochs": lambda: DataLoader(Points(), 4, sampler=CountingSampler()),
     "stream": lambda: DataLoader(Stream(), 4),
@@ -129,6 +140,8 @@ WORKER_LOADERS = {
         OwnGenerator(), num_workers=2, persistent_workers=True, generator=torch.Generator().manual_seed(3)
     ),
     "workers with hidden state": lambda: shuffled(HiddenCounter(28), num_workers=2),
+    "workers with opaque state": lambda: shuffled(OpaqueCounter(28), num_workers=2),
+    "persistent with a counter": lambda: shuffled(HiddenCounter(28), num_workers=2, persistent_workers=True),
     "workers with lazy sampler": lambda: DataLoader(Points(), 2, sampler=LazySampler(), num_workers=2),
     "persistent with a sampler that counts epochs": lambda: DataLoader(
         Points(), 4, sampler=CountingSampler(), num_workers=2, persistent_workers=True

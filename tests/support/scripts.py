@@ -1,90 +1,113 @@
-"""One script, as a plain loop or as a fit, with the habits that a test gives it. An epoch has four steps."""
+"""One training, through the manager and through the callback, for tests that vary its data."""
 
-import copy
+import contextlib
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from ckptmgr import CheckpointManager, LibreCheckpoint
 
-QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+class Crash(Exception):
+    pass
 
 
-def points(seed=0):
-    return torch.randn(16, 4, generator=torch.Generator().manual_seed(seed))
+class Setup:
+    """What a script makes before its loop. Subclasses override the parts that they are about."""
+
+    reloads = 0
+    validation = None
+
+    def __init__(self):
+        self.network = nn.Linear(4, 1)
+        self.build()
+
+    def build(self):
+        pass
+
+    def batches(self, epoch):
+        return self.loader
+
+    def inputs(self, x):
+        return x
+
+    def start_epoch(self, epoch):
+        pass
+
+    def end_epoch(self, epoch):
+        pass
 
 
-def weights(module):
-    return copy.deepcopy(dict(module.state_dict()))
+def with_manager(run, setup, crash=None, epochs=3, **options):
+    """Returns the inputs and outputs of each step."""
+    steps, optimizer = [], torch.optim.SGD(setup.network.parameters(), 0.01)
+    manager = CheckpointManager(run, model=setup.network, optimizer=optimizer, every_steps=1, **options)
+    with contextlib.suppress(Crash), manager as ckpt:
+        for epoch in ckpt.epochs(epochs):
+            setup.start_epoch(epoch)
+            for _, batch in ckpt.batches(setup.batches(epoch)):
+                if ckpt.step == crash:
+                    raise Crash
+                optimizer.zero_grad()
+                _loss(setup, batch, steps).backward()
+                optimizer.step()
+            with torch.no_grad():
+                list(setup.validation or ())
+            setup.end_epoch(epoch)
+    return steps
 
 
-class Script(L.LightningModule):
-    def __init__(self, seed=0, *, data=0, lr=0.05, schedule=None, interval="epoch", kind=torch.optim.Adam):
-        super().__init__()
-        if seed is not None:
-            torch.manual_seed(seed)
-        self.net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 1))
-        self.data, self.lr, self.schedule, self.interval, self.kind = points(data), lr, schedule, interval, kind
-        self.rates, self.scored, self.scores = [], [], []
+def with_callback(run, setup, crash=None, epochs=3, **options):
+    steps = []
 
-    def forward(self, batch):
-        return (self.net(batch) - batch.sum(1, keepdim=True)).square().mean()
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = setup.network
 
-    def configure_optimizers(self):
-        self.optimizer = self.kind(self.net.parameters(), self.lr)
-        if self.schedule is None:
-            return {"optimizer": self.optimizer}
-        config = {"scheduler": self.schedule(self.optimizer), "interval": self.interval, "monitor": "val_loss"}
-        return {"optimizer": self.optimizer, "lr_scheduler": config}
+        def train_dataloader(self):
+            return setup.batches(self.current_epoch)
 
-    def training_step(self, batch):
-        self.rates.append(float(self.optimizer.param_groups[0]["lr"]))
-        return self(batch)
+        def val_dataloader(self):
+            return setup.validation or []
 
-    def score(self):
-        self.scored.append(weights(self))
-        self.scores.append(self(points(9)).item())
-        return self.scores[-1]
+        def training_step(self, batch):
+            if self.global_step == crash:
+                raise Crash
+            return _loss(setup, batch, steps)
 
-    def validation_step(self, batch):
-        self.log("val_loss", self.score())
+        def validation_step(self, batch):
+            pass
 
-    @property
-    def best(self):
-        return self.scored[self.scores.index(min(self.scores))]
+        def on_train_epoch_start(self):
+            setup.start_epoch(self.current_epoch)
 
-    def loop(self, run, epochs, max_steps=None, **options):
-        scheduler = self.configure_optimizers().get("lr_scheduler", {}).get("scheduler")
-        loader = DataLoader(self.data, 4)
-        with CheckpointManager(run, model=self, optimizer=self.optimizer, scheduler=scheduler, **options) as ckpt:
-            for _ in ckpt.epochs(epochs, max_steps):
-                self.train()
-                self.on_train_epoch_start()
-                for index, batch in ckpt.batches(loader):
-                    self.optimizer.zero_grad()
-                    self.training_step(batch).backward()
-                    self.optimizer.step()
-                    if scheduler and self.interval == "step":
-                        scheduler.step()
-                    self.on_train_batch_end(None, batch, index)
-                self.eval()
-                self.on_validation_start()
-                with torch.no_grad():
-                    ckpt.report({"val_loss": (score := self.score())})
-                self.on_validation_end()
-                self.on_train_epoch_end()
-                if scheduler and self.interval == "epoch":
-                    scheduler.step(*[score] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
-            ckpt.publish()
+        def on_train_epoch_end(self):
+            setup.end_epoch(self.current_epoch)
 
-    def fit(self, run, epochs, max_steps=None, callbacks=(), ckpt_path=None, **options):
-        callbacks = [*callbacks, LibreCheckpoint(run, **options)]
-        limits = {"max_epochs": epochs, "max_steps": max_steps or -1}
-        trainer = L.Trainer(callbacks=callbacks, num_sanity_val_steps=0, **limits, **QUIET)
-        trainer.fit(self, DataLoader(self.data, 4), DataLoader([0]), ckpt_path=ckpt_path)
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
 
-    def run(self, api, *arguments, **options):
-        (self.loop if api == "manager" else self.fit)(*arguments, **options)
-        return self
+    trainer = L.Trainer(
+        max_epochs=epochs,
+        callbacks=[LibreCheckpoint(run, every_steps=1, **options)],
+        reload_dataloaders_every_n_epochs=setup.reloads,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    with contextlib.suppress(Crash):
+        trainer.fit(Module())
+    return steps
+
+
+def _loss(setup, batch, steps):
+    x = setup.inputs(batch if torch.is_tensor(batch) else batch[0]).float()
+    y = setup.network(x)
+    steps.append((x.tolist(), y.tolist()))
+    return y.square().mean()
+
+
+both = pytest.mark.parametrize("train", [with_manager, with_callback])
