@@ -100,8 +100,7 @@ class LibreCheckpoint(ModelCheckpoint):
     @property
     def ema(self) -> EMA | None:
         """The average of the fit that is running."""
-        ema = self._fit.core.state.ema if self._fit else None
-        return ema if isinstance(ema, EMA) else None
+        return self._fit.ema if self._fit else None
 
     def _select(self, which: str) -> Checkpoint | None:
         with suppress(NotFoundError, DamagedError):

@@ -29,6 +29,7 @@ from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
 from ckptmgr.run.records import Ending, Reason, Weights
 from ckptmgr.training import rng
+from ckptmgr.training.ema import EMA
 from ckptmgr.training.optimizers import Tracked
 from ckptmgr.training.schedules import Schedules
 
@@ -49,7 +50,7 @@ class Fit:
         self.core = Checkpointer(
             target, options, metadata, join_ranks(options), state, position.loaders, self._complete
         )
-        self._position = position
+        self._position, self.ema = position, state.ema if isinstance(state.ema, EMA) else None
         self.dumping = False
         self.stepped = False
         """Set when an optimizer steps, which `global_step` misses if the module goes around Lightning's wrapper."""
@@ -170,12 +171,12 @@ class Fit:
             self.core.loss = loss.detach() * scale if scale > 1 else loss.detach()
             if not self._trainer.lightning_module.automatic_optimization:  # then it is the module's own tensor
                 self.core.loss = self.core.loss.clone()
-        if (ema := self.core.state.ema) and (self.stepped or self._trainer.global_step > self._averaged_step):
+        if (ema := self.ema) and (self.stepped or self._trainer.global_step > self._averaged_step):
             self._averaged_step = self._trainer.global_step
             ema.update()
 
     def _validate(self, run: Callable[[], Any]) -> Any:
-        trainer, core, ema = self._trainer, self.core, self.core.state.ema
+        trainer, core, ema = self._trainer, self.core, self.ema
         if trainer.sanity_checking:
             return run()
         if not (self._over or self._internals.only_fits_batch_norm):

@@ -16,6 +16,7 @@ from ckptmgr.interop.source import Source, Tree
 from ckptmgr.lightning.private import Internals
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.release.huggingface import is_pretrained
+from ckptmgr.training.ema import EMA
 
 _AVERAGED = ("state_dict", "current_model_state")
 
@@ -98,7 +99,7 @@ def _load_adapted(state: TrainingState, tree: Tree, weights: dict[str, Any], whe
     if not tree["model"].keys() <= weights.keys():
         tree["parameter_names"] = []  # they are the old ones, so the moments are matched by position
     tree["model"] = weights
-    if state.ema:
+    if isinstance(state.ema, EMA):
         state.ema.reset()
         if "ema" in tree:
             state.ema.load_state_dict(tree)

@@ -96,4 +96,4 @@ class Recipe:
         source = self._source
         if source and (checkpoint := source.checkpoint) and checkpoint.manifest.reason != Reason.IMPORT:
             was = source.tree.get("loop", {}).get("trial")
-            self._channel.lead(lambda: was and self.trial.require_same(was, self._now, checkpoint))
+            self._channel.lead(lambda: self.trial.require_same(was, self._now, checkpoint) if was else None)

@@ -34,7 +34,7 @@ def _with_members(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in named.items():
         if isinstance(name, str) and not name.startswith("__"):
             yield name, value
-            members = {}
+            members: Mapping[Any, Any] = {}
             with suppress(AttributeError):
                 members = value if type(value) is dict else object.__getattribute__(value, "__dict__")
             if len(members) <= _MOST_MEMBERS and not issubclass(type(value), type | type(sys)):

@@ -60,7 +60,8 @@ class Cursor:
 
     def __iter__(self) -> Cursor:
         self.finish()
-        self._origin, self._draws, self._surplus = self._loaders.moment(), Draws(), 0
+        self._origin, self._surplus = self._loaders.moment(), 0
+        self._draws = Draws(own=self._loaders.script.held.generators())
         self._loaders.script.splits.note(self.iterable, "training")
         self._open()
         return self
@@ -131,10 +132,11 @@ class Cursor:
             for key, was in position["shape"].items()
             if was != self._shape[key]
         ]
-        self._origin, self._draws = position["origin"], Draws(position["draws"])
+        self._origin = position["origin"]
         self._rewind()
         self._loaders.script.enter_loop()
         self._loaders.script.splits.note(self.iterable, "training")
+        self._draws = Draws(position["draws"], self._loaders.script.held.generators())
         try:
             if "own" in position and self._keeps_own_place and not replay and not changes:
                 self.iterable.load_state_dict(position["own"])

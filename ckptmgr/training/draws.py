@@ -1,8 +1,9 @@
 """The order of a pass over the data: following a sampler or an iterator, so that it can be run again alike."""
 
+import ast
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,16 +13,19 @@ from torch.utils.data import BatchSampler
 from ckptmgr.training import rng
 
 MAX_MARKS = 2000  # about 10 MB
+_MAX_OWN = 4
 
 
 class Draws:
-    """An iterator may draw from the same global generators as the training does between its items.
+    """An iterator may draw from the same generators as the training does between its items.
 
     A mark is the state of those generators before one item, kept only if the iterator used them and training had too.
     """
 
-    def __init__(self, stored: Any = None) -> None:
-        self.marks: dict[int, dict[str, bytes]] = {}
+    def __init__(self, stored: Any = None, own: Mapping[str, Any] | None = None) -> None:
+        """The script's `own` generators are followed as the global ones are, if they are few: each item reads them."""
+        self._own = own if own and len(own) <= _MAX_OWN else {}
+        self.marks: dict[int, dict[str, Any]] = {}
         self.overflowed = False
         self.replaying = stored is not None
         if stored is not None:
@@ -30,23 +34,33 @@ class Draws:
     def stored(self) -> Any:
         return np.frombuffer(bytearray(msgspec.msgpack.encode([self.marks, self.overflowed])), np.uint8)
 
+    def _states(self) -> dict[str, Any]:
+        return rng.packed() | rng.get_states(self._own)
+
+    def _return_to(self, mark: Mapping[str, Any]) -> None:
+        rng.unpack(mark)
+        for name in mark.keys() & self._own.keys():
+            if rng.fits(self._own[name], state := ast.literal_eval(mark[name])):
+                rng.set_state(self._own[name], state)
+
     def follow(self, iterator: Iterator[Any], watched: int | None = None) -> Iterator[Any]:
         """`watched` is how many items may draw, if that is known."""
-        left: dict[str, bytes] = {}
+        left: dict[str, Any] = {}
         for position in itertools.islice(itertools.count(), watched):
             if len(self.marks) >= MAX_MARKS and position not in self.marks and not self.replaying:
                 self.overflowed = True
                 break
             if self.replaying:
-                rng.unpack(self.marks.get(position, {}))
-            before = rng.packed()
+                self._return_to(self.marks.get(position, {}))
+            before = self._states()
             try:
                 item = next(iterator)
             except StopIteration:
                 return
-            used = {name: state for name, state in rng.packed().items() if state != before[name]}
+            used = {name: state for name, state in self._states().items() if state != before[name]}
             if mark := {name: before[name] for name in used if left.get(name) != before[name]}:
-                self.marks[position] = mark
+                # As text, since NumPy's integers are too wide for MessagePack.
+                self.marks[position] = mark | {name: repr(mark[name]) for name in mark.keys() & self._own.keys()}
             left |= used
             yield item
         # Not `yield from`, which would close the user's generator along with this one.

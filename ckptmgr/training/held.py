@@ -36,7 +36,7 @@ class Held:
         everything = list(walk(self._roots, variables(), code=True))
         self._readers = {path: read for path, read in self._readers.items() if read() is not None}
         self._take(everything)
-        generators = self._generators()
+        generators = self.generators()
         if self._first is None:
             self._first = rng.get_states(generators)
         self._made |= borrowing.fingerprints({path: generators[path] for path in generators.keys() - self._made.keys()})
@@ -48,7 +48,7 @@ class Held:
     def _take(self, everything: list[Found]) -> None:
         self._readers |= {item.path: _reader(item) for item in everything if rng.is_own(item.value)}
 
-    def _generators(self) -> dict[str, Any]:
+    def generators(self) -> dict[str, Any]:
         # The loop may have made their owners anew, under the same variables.
         if gone := [path for path, read in self._readers.items() if path.startswith("script") and read() is None]:
             roots = {name: item for name, item in variables().items() if any(path.startswith(name) for path in gone)}
@@ -57,7 +57,7 @@ class Held:
         return {path: item for path, item in present.items() if rng.is_own(item)}
 
     def state(self) -> dict[str, Any]:
-        generators, first = self._generators(), self._first or {}
+        generators, first = self.generators(), self._first or {}
         states = rng.get_states(generators)
         self._used |= {path for path, state in states.items() if state != first.get(path)}
         late = {path: rng.kind_of(item) for path, item in generators.items() if path not in first}
@@ -77,7 +77,7 @@ class Held:
             self._make_late_ones(state["late"], everything)
         self.restored = {
             path: item
-            for path, item in self._generators().items()
+            for path, item in self.generators().items()
             if path not in left
             and (path in self._used or not path.startswith("script"))
             and rng.fits(item, state["generators"].get(path))

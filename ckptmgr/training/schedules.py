@@ -102,9 +102,11 @@ class Schedules:
             ratios = _scale_rates(groups, edits, before)
             for i, scheduler in mine.items():
                 state, keys = scheduler.state_dict(), _own_keys(changed, i)
-                names = {key.removeprefix(key_of("scheduler", i)).split(".")[1] for key in keys}
+                edited = {key.removeprefix(key_of("scheduler", i)).split(".")[1] for key in keys}
                 _scale(state, ratios)
-                scheduler.load_state_dict(state | {k: v for k, v in self._initial[i].items() if k.lstrip("_") in names})
+                scheduler.load_state_dict(
+                    state | {k: v for k, v in self._initial[i].items() if k.lstrip("_") in edited}
+                )
                 if hasattr(scheduler, "step_update"):  # timm's are told the time, and one of these is for its unit
                     scheduler.step(epochs)
                     scheduler.step_update(steps)

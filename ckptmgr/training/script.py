@@ -65,7 +65,7 @@ class Script:
         return self._changing() | ({"splits": splits} if (splits := self.splits.state()) else {})
 
     def start_over(self, states: Mapping[str, Any]) -> None:
-        """For a trainer, whose loop is still to come even if a loader has been iterated. Give the checkpoint's state."""
+        """For a trainer, whose loop is still to come even if a loader has been iterated."""
         self._in_loop = False
         self.splits.start_over()
         self._expect(states)

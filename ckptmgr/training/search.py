@@ -5,6 +5,7 @@ import random
 import site
 import sys
 import sysconfig
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -77,7 +78,21 @@ def _walk(roots: Mapping[str, Any], seen: dict[int, Any], code: bool, stop: Call
             )
 
 
-@functools.lru_cache(4096)
+def _once_per_class[Result](function: Callable[[type], Result]) -> Callable[[type], Result]:
+    """Unlike `functools.cache`, it keeps no class alive: one that a function defines may hold a whole model."""
+    known: dict[int, Result] = {}
+
+    @functools.wraps(function)
+    def remembering(kind: type) -> Result:
+        if id(kind) not in known:
+            known[id(kind)] = function(kind)
+            weakref.finalize(kind, known.pop, id(kind), None)
+        return known[id(kind)]
+
+    return remembering
+
+
+@_once_per_class
 def _role(kind: type) -> str:
     # A dataset may point back at Lightning's trainer, and through it at everything.
     is_trainer = any(base.__name__ == "Trainer" and package(base) == "lightning" for base in kind.__mro__)
@@ -176,7 +191,7 @@ def _unbound(member: Any) -> Any:
     )
 
 
-@functools.lru_cache(4096)
+@_once_per_class
 def is_of_a_framework(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return package(kind) in _FRAMEWORKS and (file is None or file.startswith(_INSTALLED))

@@ -32,7 +32,7 @@ def starting_workers() -> Iterator[None]:
         forkserver.connect_to_new_process = stock
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         for worker in set(multiprocessing.active_children()).difference(others):
-            worker._popen.terminate = functools.partial(_dismiss, worker.pid)  # type: ignore[attr-defined]
+            worker._popen.terminate = functools.partial(_dismiss, worker.pid)  # type: ignore[attr-defined,arg-type]
 
 
 def _dismiss(worker: int) -> None:

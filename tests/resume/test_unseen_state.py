@@ -8,7 +8,7 @@ import torch
 from support.data import Points, Stream, seed_all, shuffled
 from support.scripts import Setup, both, with_manager
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Sampler, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ckptmgr import CheckpointManager
@@ -86,6 +86,21 @@ class GlobalInTheData(Case):
 
     def build(self):
         self.loader = shuffled(self.Jittered())
+
+
+class GlobalInAStreamAndTheStep(Case):
+    class Drawn(IterableDataset):
+        def __iter__(self):
+            walk = 0
+            for _ in range(16):
+                walk += jitter() / 16
+                yield torch.full((4,), walk)
+
+    def build(self):
+        self.loader = DataLoader(self.Drawn(), 4)
+
+    def inputs(self, x):
+        return x + jitter()
 
 
 class GlobalInPersistentWorkers(Case):

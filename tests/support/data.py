@@ -1,6 +1,5 @@
 """Small data on which every source of randomness leaves a trace."""
 
-import itertools
 import random
 
 import numpy as np
@@ -56,7 +55,7 @@ class HiddenCounter(Points):
 class OpaqueCounter(Points):
     def __init__(self, size=16):
         super().__init__(size)
-        self.count = itertools.count()
+        self.count = iter(range(10**6))
 
     def noise(self):
         return 0.01 * next(self.count)
