@@ -17,7 +17,7 @@ from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.interop.lightning_layout import from_lightning
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Source, Tree
-from ckptmgr.lightning import private, swa
+from ckptmgr.lightning import private, pruned, swa
 from ckptmgr.lightning.position import Position
 from ckptmgr.lightning.restoring import adapts_checkpoints, has_averaging, read_module
 from ckptmgr.lightning.scoring import holding_scored_weights
@@ -74,6 +74,8 @@ class Fit:
         self._internals.set_path(parent.path if (parent := self.core.claim.parent) else None)
         if not self._resumed:
             return
+        if pruned.is_pruning(trainer):
+            pruned.apply_masks(trainer.lightning_module)
         self._internals.restore_callbacks(self._resumed[1])
         for stopper, patience in stoppers.items():
             if patience > stopper.patience and stopper.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:
@@ -88,6 +90,10 @@ class Fit:
         return [timer for timer in timers if (left := timer.time_remaining()) is not None and left <= 0]
 
     def _check(self, source: Source) -> Tree:
+        weights = self.core.state.weights
+        if pruned.masked(source.tree["model"]):
+            pruned.add_masks(self._trainer, weights.live(), source.tree["model"])
+            weights.look_again()
         tree = self.core.state.aligned(source)
         if not adapts_checkpoints(self._trainer.lightning_module):
             self.core.state.check(tree, source.location)
@@ -157,6 +163,8 @@ class Fit:
         finally:
             self.dumping = False
         dumped["model"] = weights.plainly(dumped["model"])
+        if pruned.masked(tree["model"]) and not pruned.masked(dumped["model"]):
+            dumped["scored"], dumped["model"] = dumped["model"], tree["model"]
         if "ema" in dumped:
             dumped["ema"] = weights.plainly(dumped["ema"])
         tree["loop"]["fit"] = self._position.capture()
@@ -182,7 +190,7 @@ class Fit:
         if not (self._over or self._internals.only_fits_batch_norm):
             self._stop_if_signalled()
         before = self._internals.latest_metrics()
-        hold = partial(core.scored.hold, trainer.global_step, "live", with_buffers=False)
+        hold = partial(core.capture.scored.hold, trainer.global_step, "live", with_buffers=False)
         scoring = holding_scored_weights(trainer.lightning_module, self._internals, hold)
         with (
             ema.applied() if ema else scoring if self._validated_weights == "live" and not self._over else nullcontext()
@@ -260,7 +268,7 @@ class Fit:
 
     def _epoch_end_changes_weights(self) -> bool:
         """A new best is then captured before the hooks. Otherwise it shares the save at the end of the epoch."""
-        if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks):
+        if pruned.is_pruning(self._trainer):
             return True
         callbacks = (item for item in self._trainer.callbacks if isinstance(item, WeightAveraging))
         return any(item.should_update(epoch_idx=self._trainer.current_epoch) for item in callbacks)
@@ -304,7 +312,7 @@ class Fit:
         if final := swa.final_weights(self._trainer, core.state.weights):
             self._position.arrive()
             core.scores.withdraw()
-            core.scored.hold_final(core.step, final)
+            core.capture.scored.hold_final(core.step, final)
             core.save(Reason.END)
             core.wait()
 
@@ -329,7 +337,7 @@ class Fit:
             self._save_final_weights()
         self.finish()
         for callback in self._trainer.callbacks if parent else ():
-            if isinstance(callback, WeightAveraging):
+            if isinstance(callback, WeightAveraging | ModelPruning):
                 callback.on_train_end(self._trainer, self._trainer.lightning_module)
         if (last := core.saver.last) and last.manifest.weights == "final":
             core.state.initialise(open_checkpoint(last))

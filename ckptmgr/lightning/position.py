@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelPruning, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from torch.utils._pytree import tree_leaves
 
 from ckptmgr.engine.tree import Encoder
@@ -222,8 +222,6 @@ class Position:
 
     def _arrive(self, tree: Tree) -> None:
         core = self._core
-        if any(isinstance(item, ModelPruning) for item in self._trainer.callbacks) and not core.ranks.rank:
-            log.warning("Not bit for bit: ModelPruning does not restore its masks.")
         self._internals.restore_logged(self._saved["logged"])
         core.state.load_loop(tree["loop"])
         modules.restore_modes(core.state.model, tree["loop"]["modules"])

@@ -8,35 +8,29 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 
-from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
-from ckptmgr.engine.snapshot import Snapshot
-from ckptmgr.engine.staging import Staging
 from ckptmgr.errors import CheckpointError, DivergedError, OptionError, RankError, StorageError, listed
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
+from ckptmgr.manager.capture import Capture
 from ckptmgr.manager.claim import Claim
 from ckptmgr.manager.pinning import Pin
 from ckptmgr.manager.recipe import Recipe
 from ckptmgr.manager.saver import Save, Saver
-from ckptmgr.manager.scored import Changes, ScoredWeights, agreed
+from ckptmgr.manager.scored import Changes, agreed
 from ckptmgr.manager.scores import Scores, as_number
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Target
 from ckptmgr.options import Options
-from ckptmgr.release import huggingface, publish
+from ckptmgr.release import publish
 from ckptmgr.run.records import Best, Ending, Reason, Weights
-from ckptmgr.threads import spawn
-from ckptmgr.training import borrowing, guard, rng
-from ckptmgr.training import extra as extras
+from ckptmgr.training import borrowing, rng
 from ckptmgr.training.launchers import Launcher, requeue
 from ckptmgr.training.loaders import Loaders
 from ckptmgr.training.signals import StopSignals, overlook_dead_workers
-from ckptmgr.training.soundness import Soundness
 
 _SLOW_STEP = 2.0
 """Seconds. Beside such a step a wait for the other ranks costs nothing, and a stop cannot afford a second one."""
@@ -88,23 +82,20 @@ class Checkpointer:
         self.declared_finished = False
         self.pin: Pin | None = None
         self.recipe = Recipe(target, state.model, options, ranks.training)
-        self.scored, self._soundness = ScoredWeights(state, options.max_staging_bytes), Soundness()
+        self.capture = Capture(state, options, ranks.training)
         self._excused: list[str] | None = None
         self.on_close: list[Callable[[], None]] = []
         self.scores = Scores(options, ranks.training)
         self.signals, self.loaders = StopSignals(), loaders
         loaders.script.splits.allow_changes = options.allowed is True or "data" in (options.allowed or ())
         self._constants = Tree(metadata=metadata, config=sanitize(options.config))
-        self._staging = Staging(ranks.training, options.max_staging_bytes)
-        self._guarded: list[torch.optim.Optimizer] = []
-        self._warming: Any = None
         self._owed: Reason | None = None
         self._refused_step: int | None = None
         """The step of the newest save that a store in trouble kept from being captured."""
         self._counted_step = self._stream = 0
-        self._has_average = self._resharded_between_passes = False
-        self._saved_at = self._boundary_at = time.monotonic()
-        self._launcher, self._requeued = Launcher(target.launch.command), False
+        self._resharded_between_passes = False
+        self._saved_at = time.monotonic()
+        self._launcher, self._requeued = Launcher(target.launch.command, speaks=not ranks.rank), False
         self._ballot_is_stale = False
         self.ended: Ending | None = None
         self._recorded: tuple[Ending, int] | None = None
@@ -169,22 +160,13 @@ class Checkpointer:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
         if not self.ranks.rank:
             self.recipe.trial.note_start(self.claim.writer.start.run)
-        self._watch_for_divergence()
+        self.capture.watch_for_divergence(self._excused, untrained=self.restored)
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
         self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
-        self._boundary_at = self._saved_at
         self.signals.listen()
-        if not self.ranks.rank:
-            self._launcher.check_settings(self.signals.requeue_on)
+        self._launcher.begin(self.signals.requeue_on)
         self.loaders.watch()
-
-    def _watch_for_divergence(self) -> None:
-        state = self.state
-        extra = {key: extras.capture(item) for key, item in state.extra.items() if isinstance(item, torch.nn.Module)}
-        weights = state.watched(state.weights.live(), extra)
-        self._soundness.watch(state.extra)
-        self._soundness.start(weights, self._excused, untrained=self.restored)
 
     def own_random_state(self, tree: Tree) -> dict[str, Any]:
         """The state that this rank saved or, if the ranks have changed, a stream of its own."""
@@ -204,8 +186,9 @@ class Checkpointer:
         self.steps_are_seen = True
         due = self._count_steps() and not last_of_epoch
         self._boundary(self._judge(self.epoch + 2) if self.scores.unjudged else None, due=due, may_wait=last_of_epoch)
-        if self._warming is None:
-            self._warm()
+        if not self.capture.is_warm:
+            self.loaders.script.look_again()
+            self.capture.warm()
 
     def epoch_boundary(self, *, final: bool = False) -> None:
         """`epoch` is the one that has just ended."""
@@ -240,9 +223,9 @@ class Checkpointer:
         saver, minutes = self.saver, self.options.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
         wishes = [self.signals.received, saver.hopeless, overdue, saver.busy, saver.lost, bool(saver.flaws)]
-        urgent = self._time_since_boundary() > _SLOW_STEP or may_wait or bool(self.signals.received)
+        urgent = self._launcher.lap(saver.seconds) > _SLOW_STEP or may_wait or bool(self.signals.received)
         signal, hopeless, overdue_anywhere, busy, lost, diverged = self.ranks.vote(wishes, urgent=urgent)
-        self.scored.forget_unless(self.step)
+        self.capture.scored.forget_unless(self.step)
         if self._ballot_is_stale:  # it was cast before the last save
             overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
         if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
@@ -260,7 +243,7 @@ class Checkpointer:
             self._owed = self._owed or (Reason.RETRY if lost else Reason.CLOCK)
         if best or must or due or (self._owed and not busy and not may_wait):
             self.save(self._owed or Reason.BEST, best=best, must=must)
-            self._boundary_at = time.monotonic()
+            self._launcher.lap(0)
 
     def require_sound(self, *, unless_asked_for: bool = False) -> None:
         """Call when all is committed. A script that has seen the divergence may have asked for one save of it."""
@@ -276,15 +259,9 @@ class Checkpointer:
                 f"start again{'' if sound else ' in another directory'}, or give on_divergence='warn' to train on."
             )
 
-    def _time_since_boundary(self) -> float:
-        before, self._boundary_at = self._boundary_at, time.monotonic()
-        if not self.ranks.rank:
-            self._launcher.check_time(self._boundary_at - before + self.saver.seconds)
-        return self._boundary_at - before
-
     def stop_if_signalled(self, best: Best | None = None) -> None:
         """A boundary for stops alone. It waits for every rank, so it is for the eve of something slow."""
-        self._time_since_boundary()
+        self._launcher.lap(self.saver.seconds)
         if signal := self.ranks.training.agree(self.signals.received, max):
             self._stop(signal, best)
 
@@ -293,50 +270,37 @@ class Checkpointer:
             self.save(Reason.WITHIN_A_STEP, best=best)
             self._owed, self.unsaved = Reason.STEP, True
 
-    @collector_paused()
-    def _warm(self) -> None:
-        """Plan and touch the buffers now, so that the first save is as quick as the others."""
-        self.loaders.script.look_again()
-        self._staging.plan(self.state.encode(self.state.tree())[1])
-        self._warming = spawn(partial(self._staging.allocate, touch=True))
-        if self._staging.cuda:  # pinning would break a CUDA graph that the script captured meanwhile
-            self._warming.join()
-
     def save(self, reason: Reason, *, best: Best | None = None, must: bool = True) -> None:
         """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
         began = time.perf_counter()
-        channel, saver = self.ranks.training, self.saver
+        channel, saver, capture = self.ranks.training, self.saver, self.capture
         self._owed, self._refused_step = reason, self.step
         room = channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best)))
         if self.pin and self.pin.steps != self.state.steps:
             self.pin = None
-        weights = self.scores.scored_set(self.step, self._default_weights())
-        room, moved = channel.agree((self.step, room, self.scored.changes(self.step, weights, self.pin)), _go_ahead)
+        weights = self.scores.scored_set(self.step, "ema" if self.state.has_average else "live")
+        room, moved = channel.agree((self.step, room, capture.scored.changes(self.step, weights, self.pin)), _go_ahead)
         if not room:
             return
         self.scores.to_beat = best.value if best else saver.best.value if saver.best else None
         self._release_guards()
-        if self._warming:
-            self._warming.join()
-        self._warming = self._warming or False
-        snapshot, guarded = self._snapshot(weights, moved, best=bool(best))
-        standing = self.scores.standing(self.step, self.epoch, "ema" if self._has_average else "live")
+        patience = saver.streaming_patience
+        snapshot = capture.snapshot(
+            self._tree_to_save, weights, moved, best=bool(best), torn=saver.torn, patience=patience
+        )
+        standing = self.scores.standing(self.step, self.epoch, capture.default_weights)
         if moved:
-            standing = replace(standing, weights="final" if self.scored.are_final else "scored")
+            standing = replace(standing, weights="final" if capture.scored.are_final else "scored")
         events, self.scores.events = self.scores.events, []
         if saver.lost and saver.save:
             events = saver.save.events + events
-        save = Save(snapshot, standing, reason, best, began, events, self._soundness.counts)
+        save = Save(snapshot, standing, reason, best, began, events, capture.soundness.counts)
         self._owed, self._refused_step, self.unsaved = None, None, False
         self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
         try:
             if snapshot.streaming:  # only the writer can make room
                 saver.submit(save)
-            snapshot.take()
-            if guarded:
-                self._guarded = [tracked.holder for tracked in self.state.optimizers]
-                for optimizer in self._guarded:
-                    guard.guard(optimizer, snapshot.wait_for_copy)
+            capture.take(snapshot)
             if not snapshot.streaming:
                 saver.submit(save)
         finally:
@@ -346,37 +310,11 @@ class Checkpointer:
             with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
                 self.wait()
 
-    def _default_weights(self) -> Weights:
-        return "ema" if self.state.ema and getattr(self.state.ema, "has_begun", True) else "live"
-
-    @collector_paused()
-    def _snapshot(self, weights: Weights, moved: set[str], *, best: bool) -> tuple[Snapshot, bool]:
-        """Also says whether the optimizers' state is left to the background, and so needs a guard."""
-        overlap = self.options.overlap
-        if overlap is None:  # the copy behind a device's next step is on by request only
-            overlap = all(parameter.is_cpu for parameter in self.state.first_parameter())
-        overlap = overlap and not self.saver.torn
-
-        def encode() -> Any:
-            tree = self.tree()
-            self._has_average = "ema" in tree and getattr(self.state.ema, "has_begun", True)
-            if scored := self.scored.over(
-                tree["ema" if weights == "ema" and "ema" in tree else "model"], weights, moved
-            ):
-                tree["scored"] = scored
-            self._soundness.note_new(self.state.watched(tree["model"], tree.get("extra", {})))
-            tree["loop"] |= {"excused": sorted(self._soundness.excused), "borrowed_best": self.scores.borrowed}
-            tree["loop"]["finished"] = self.declared_finished
-            self.recipe.complete(tree)
-            if files := huggingface.describe(self.state.released):
-                tree["files"] = files
-            return self.state.encode(tree)
-
-        encoded, groups = self.ranks.training.together(encode)
-        if overlap:
-            self.state.defer(groups, averages=not best)
-        snapshot = Snapshot(encoded, groups, self._staging, overlap=overlap, patience=self.saver.streaming_patience)
-        return snapshot, groups["optimizer"].deferred
+    def _tree_to_save(self) -> Tree:
+        tree = self.tree()
+        tree["loop"] |= {"borrowed_best": self.scores.borrowed, "finished": self.declared_finished}
+        self.recipe.complete(tree)
+        return tree
 
     def tree(self) -> Tree:
         """The state to resume from. Its tensors are the live ones."""
@@ -390,8 +328,7 @@ class Checkpointer:
     def _release_guards(self) -> None:
         if self.saver.save:
             self.saver.save.snapshot.wait_for_copy()
-        while self._guarded:
-            guard.release(self._guarded.pop())
+        self.capture.release_guards()
 
     def save_now(self, reason: Reason, *, may_stop: bool) -> None:
         """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
@@ -512,11 +449,10 @@ class Checkpointer:
 
     def _free_memory(self) -> None:
         self.saver.close()
-        self.scored.forget_unless(None)
         self.pin = None
         if self.saver.save:
             self.saver.save.snapshot.give_up_on_the_store()
         self._release_guards()
         if self.saver.save and self.saver.save.done.wait(1):
             self.saver.save = None
-        self._staging = Staging(self.ranks.training, self.options.max_staging_bytes)
+        self.capture.free()

@@ -237,9 +237,9 @@ class CheckpointManager:
         if not core.scores.is_worth_a_copy(metrics, weights, within_epoch=within_epoch):
             return
         if saving and not core.pin:
-            core.scored.forget_unless(None)
+            core.capture.scored.forget_unless(None)
         else:
-            core.scored.hold(core.step, weights)
+            core.capture.scored.hold(core.step, weights)
 
     def save(
         self, step: int | None = None, metrics: Mapping[str, Any] | None = None, *, epoch: int | None = None

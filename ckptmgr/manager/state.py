@@ -52,6 +52,10 @@ class TrainingState:
         return unwrapped(self.model).get_submodule(self.network.rstrip("."))
 
     @property
+    def has_average(self) -> bool:
+        return self.ema.has_begun if isinstance(self.ema, ForeignEMA) else self.ema is not None
+
+    @property
     def steps(self) -> int:
         """Of all optimizers together."""
         return sum(tracked.steps for tracked in self.optimizers)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 
 from ckptmgr.log import log
@@ -35,16 +36,18 @@ def requeue() -> None:
 class Launcher:
     """Warns of settings that would defeat a stop. Only the user can change them, since they are another process's."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], *, speaks: bool) -> None:
         self._under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         flag = re.search(r"--shutdown[-_]timeout[= ](\d+)", " ".join(command))
         chosen = flag[1] if flag else os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
         self._has_default_timeout = not chosen.isdigit()
         self._timeout = _TORCHRUN_SECONDS if self._has_default_timeout else int(chosen)
-        self._watching = self._under_torchrun
+        self._speaks, self._watching = speaks, speaks and self._under_torchrun
+        self._boundary_at = time.monotonic()
 
-    def check_settings(self, warning_signal: int | None) -> None:
-        if not (warning_signal and is_batch_job()):
+    def begin(self, warning_signal: int | None) -> None:
+        self._boundary_at = time.monotonic()
+        if not (self._speaks and warning_signal and is_batch_job()):
             return
         name = signal.Signals(warning_signal).name
         if "SLURM_STEP_ID" not in os.environ:
@@ -63,11 +66,14 @@ class Launcher:
                 self._timeout,
             )
 
-    def check_time(self, needed: float) -> None:
-        """`needed` is how many seconds a stop would have taken, had it come just after the last boundary."""
+    def lap(self, save_seconds: float) -> float:
+        """Call at each boundary. Returns the seconds since the last, which a stop might have had to wait."""
+        before, self._boundary_at = self._boundary_at, time.monotonic()
+        needed = self._boundary_at - before + save_seconds
         if self._watching and needed > self._timeout * 2 / 3:
             self._watching = False
             log.warning(
                 "A stop may take %.0f s here, and torchrun kills its ranks after %d s. Raise its --shutdown-timeout.",
                 *(needed, self._timeout),
             )
+        return self._boundary_at - before

@@ -8,7 +8,7 @@ import pytest
 import schedulefree
 import timm.utils
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from support.cli import invoke
 from support.exactness import assert_same
 from support.habits import Script, points, weights
@@ -296,3 +296,25 @@ def test_a_best_of_another_run_of_ours_is_imported_alike(run, tmp_path):
 def test_lightning_is_left_without_our_hooks(run):
     Script().run("callback", run, 1)
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.parametrize("lottery", [True, False])
+@pytest.mark.parametrize("permanent", [True, False])
+@pytest.mark.parametrize("step", [4, 6, 8])
+def test_model_pruning_resumes_with_its_masks(run, tmp_path, lottery, permanent, step):
+    def fit(run, **options):
+        pruning = ModelPruning(
+            "l1_unstructured",
+            amount=0.2,
+            use_lottery_ticket_hypothesis=lottery,
+            make_pruning_permanent=permanent,
+            parameter_names=["weight"],
+        )
+        return Script().run("callback", run, 4, callbacks=[pruning], **options)
+
+    whole = fit(run, every_steps=2, keep_last=99)
+    for number, first in enumerate(item for item in Run(run).checkpoints if item.step == step):
+        assert_same(weights(fit(tmp_path / str(number), ckpt_path=first.path)), weights(whole))
+        assert_same(released(tmp_path / str(number)), released(run))
+    if permanent:
+        assert_same(released(run)["net.0.weight"], whole.best["net.0.weight_orig"] * whole.best["net.0.weight_mask"])
