@@ -6,18 +6,25 @@ loop's end is no place to save: the script may go on with the same epoch, or be 
 
 import dis
 import inspect
+import multiprocessing
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ckptmgr.engine.weights import announce_loading, before_loading, unwrapped
+from ckptmgr.errors import CheckpointError
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.manager.pinning import Pin
+from ckptmgr.run.history import STARTS
+from ckptmgr.storage import reporting
 
 _unsaved: dict[Leaving, None] = {}
 """Those that must live until the process exits, even if the script drops their managers."""
+_managers: Counter[str] = Counter()
+"""For each run, how many managers this process has made."""
 
 
 def settle_earlier_managers() -> None:
@@ -31,6 +38,8 @@ def settle_earlier_managers() -> None:
 class Leaving:
     def __init__(self, core: Checkpointer, flush: Callable[[], None]) -> None:
         self._core, self._model, self.flush = core, unwrapped(core.state.model), flush
+        _managers[core.claim.store.url] += 1
+        self._number = _managers[core.claim.store.url]
         self.has_left = self.on_purpose = False
         self.pin: Pin | None = None
         self._hook: Any = None
@@ -55,6 +64,27 @@ class Leaving:
             self._hook = self._model.register_load_state_dict_pre_hook(announce_loading)
             with suppress(Exception):  # the device may be full or broken, and that is the script's error to see
                 self.pin = Pin(core.state.tree(), core.state.steps, core.options.max_staging_bytes)
+
+    def finish_at_exit(self, *, in_a_batch: bool) -> None:
+        """Save what is unsaved if the state is whole, and otherwise raise, unless the process is failing anyway."""
+        core, store = self._core, self._core.claim.store
+        newest = core.saver.save.standing if core.saver.save else core.claim.parent
+        saved = newest.step if newest else 0
+        if core.step == saved and not (core.scores.unjudged and core.ranks.size == 1):
+            return
+        with reporting(f"list {store}"):
+            if _managers[store.url] != self._number or not (store / STARTS).list():  # taken up again, or deleted
+                return
+        has_failed = hasattr(sys, "last_exc") or bool(core.signals.received)
+        if has_failed and not (self.on_purpose and core.ranks.size == 1):
+            return
+        # multiprocessing leaves no trace of an exception.
+        if not self.on_purpose and (in_a_batch or multiprocessing.parent_process()):
+            raise CheckpointError(
+                f"The script has ended at step {core.step}, and {store} is saved up to step {saved}. "
+                "Use the manager in a with block, or call its close()."
+            )
+        self.flush()
 
     def forget(self) -> None:
         if self._hook:

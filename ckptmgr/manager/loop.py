@@ -1,7 +1,5 @@
 """`CheckpointManager`, for training loops of your own."""
 
-import multiprocessing
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -14,13 +12,14 @@ from torch.optim import Optimizer
 from ckptmgr.config import read_config
 from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.weights import unwrapped
-from ckptmgr.errors import CheckpointError, OptionError
+from ckptmgr.errors import OptionError
 from ckptmgr.interop.source import Tree
 from ckptmgr.manager import exiting
 from ckptmgr.manager.core import Checkpointer, join_ranks
 from ckptmgr.manager.epochs import Epochs
+from ckptmgr.manager.finishing import Finishing
 from ckptmgr.manager.leaving import Leaving, settle_earlier_managers
-from ckptmgr.manager.objects import Objects, Restored
+from ckptmgr.manager.objects import Objects
 from ckptmgr.manager.state import TrainingState
 from ckptmgr.manager.target import Intent
 from ckptmgr.manager.variables import Variables
@@ -76,8 +75,8 @@ class CheckpointManager:
         self._objects = Objects(core, extra)
         self._leaving = Leaving(core, self._flush_before_loading)
         self._epochs = Epochs(core, self._objects, self._leaving)
-        self._restored: Restored | None = None
-        self._begun = self._knows_limits = self._is_idle = False
+        self._finishing = Finishing(core, self._objects, self._epochs)
+        self._begun = False
         at_exit = weakref.WeakMethod(self._flush_at_exit)
         exiting.at_exit(lambda: (at_exit() or (lambda: None))())
 
@@ -127,8 +126,8 @@ class CheckpointManager:
         self._epochs.up_to_date()
         if not self._begun:
             with collector_paused(), self._core.state.weights.unchanging():
-                self._restored = self._objects.restore()
-                self._epochs.resume(self._restored)
+                self._finishing.restored = restored = self._objects.restore()
+                self._epochs.resume(restored)
                 check()
                 self._running()
         return self._core.claim.parent
@@ -156,45 +155,14 @@ class CheckpointManager:
         self._core.recipe.set_limits(n, max_steps)
         self._epochs.variables = Variables()
         if self._begun:
-            self._take_up_limits(n, max_steps)
-        self._restore(partial(self._take_up_limits, n, max_steps))
+            self._finishing.take_up_limits(n, max_steps)
+        self._restore(partial(self._finishing.take_up_limits, n, max_steps))
         return self._epochs.epochs(n, max_steps)
-
-    def _take_up_limits(self, n: int | None, max_steps: int | None) -> None:
-        core, restored = self._core, self._restored
-        core.declared_finished = False
-        if restored is None or self.step != restored.source.standing.step:
-            return
-        if not self._knows_limits:
-            self._knows_limits = True
-            self._objects.follow_length(restored)
-        stored = core.recipe.stored_limits
-        core.declared_finished = bool(restored.loop.get("finished")) and not core.recipe.lengths_changed
-        if not self._epochs.is_done(n, max_steps):
-            return
-        assert self._epochs.variables
-        names = [key.removeprefix("data.") for key in restored.loop.get("trial", ()) if key.startswith("data.")]
-        core.recipe.trial.note_data(self._epochs.variables.fingerprints(names))
-        # An earlier loop than the one that finished the run may be followed by one that trains.
-        self._is_idle = True
-        if stored == (n, max_steps):
-            self._require_same_trial()
-
-    def _require_same_trial(self) -> None:
-        if self._is_idle and self._restored and self.step == self._restored.source.standing.step:
-            self._core.recipe.require_same_trial()
-        self._is_idle = False
 
     def finish(self) -> None:
         """Mark the run as finished, as after early stopping. A loop ends at its next boundary."""
-        core = self._running()
-        was_finished = bool(self._restored and self._restored.loop.get("finished"))
-        if was_finished and self._restored and self.step == self._restored.source.standing.step:
-            self._is_idle = True
-            self._require_same_trial()
-        elif not core.declared_finished and core.ended != Ending.FINISHED:
-            core.unsaved = self._epochs.has_boundaries = True
-        core.declared_finished = True
+        self._running()
+        self._finishing.declare()
         if not self._epochs.is_running or self._leaving.has_left:
             self._conclude()
 
@@ -220,11 +188,8 @@ class CheckpointManager:
         core, ema = self._core, self._core.state.ema
         weights: Weights = "ema" if ema and ema.set_aside is not None else "live"
         if isinstance(ema, ForeignEMA) and isinstance(metrics, Mapping):
-            weights = (
-                "ema"
-                if ema.was_scored(metrics, core.scores.monitor or core.options.default_monitor(metrics))
-                else "live"
-            )
+            monitor = core.scores.monitor or core.options.default_monitor(metrics)
+            weights = "ema" if ema.was_scored(metrics, monitor) else "live"
         core.report(metrics, weights)
         return weights
 
@@ -293,7 +258,7 @@ class CheckpointManager:
             core.pin = cut
 
     def _conclude(self, *, closing: bool = False) -> None:
-        self._require_same_trial()
+        self._finishing.require_same_trial()
         self._flush()
         self._core.require_sound(unless_asked_for=closing)
         if self._core.declared_finished:
@@ -301,24 +266,9 @@ class CheckpointManager:
 
     def _flush_at_exit(self) -> None:
         """For a script that has ended without closing the manager."""
-        core, leaving = self._core, self._leaving
-        if core.closed or not self._epochs.has_boundaries:
-            return
-        saved = core.saver.save.standing.step if core.saver.save else core.claim.parent.step if core.claim.parent else 0
-        has_failed = hasattr(sys, "last_exc") or bool(core.signals.received)
-        if self.step == saved and not (core.scores.unjudged and core.ranks.size == 1):
-            return
-        if leaving.on_purpose and not (has_failed and core.ranks.size > 1):
-            self._flush()
-        elif has_failed:
-            return
-        elif self._epochs.was_left_in_a_batch or multiprocessing.parent_process():  # it may have been by an exception
-            raise CheckpointError(
-                f"The script has ended at step {self.step}, and {core.claim.store} is saved up to step {saved}. "
-                "Use the manager in a with block, or call its close()."
-            )
-        else:
-            self._flush()
+        if self._epochs.has_boundaries and not self._core.closed:
+            self._epochs.up_to_date()
+            self._leaving.finish_at_exit(in_a_batch=self._epochs.was_left_in_a_batch)
 
     def _flush_before_loading(self) -> None:
         if not self._core.closed and (self._leaving.has_left or not self._epochs.is_running):

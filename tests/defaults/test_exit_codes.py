@@ -44,6 +44,7 @@ SCRIPTS = {
     "an exception after a break": (LOOP.format(EPOCHS, "pass", "break") + "    1 / 0", 1, 4),
     "break on a full disk": (LOOP.format(EPOCHS, "pass", "ckpt.wait(); fill_the_disk(); break"), 1, 2),
     "a loop that drives itself": ("    for _ in range(3): step(); ckpt.maybe_save()", 0, 3),
+    "a run that was deleted": ("    step(); ckpt.maybe_save(); import shutil; shutil.rmtree('run')", 0, None),
     "a last save that fails": ("    ckpt.save(step=1); ckpt.wait(); fill_the_disk(); ckpt.save(step=2)", 1, 1),
 }
 
@@ -52,7 +53,7 @@ SCRIPTS = {
 def test_a_script_without_close(name):
     body, code, step = SCRIPTS[name]
     result = subprocess.run([sys.executable, "-c", START.format(body)], capture_output=True, text=True)
-    assert (result.returncode, Run("run").last.step) == (code, step), result.stderr
+    assert (result.returncode, (last := Run("run").last) and last.step) == (code, step), result.stderr
     assert Path("log").read_text() == "buffered"
 
 

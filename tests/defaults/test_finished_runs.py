@@ -201,3 +201,9 @@ def test_last_is_the_file_that_the_stock_callback_left(directory, options):
     resumed = fit(LibreCheckpoint(directory), 4, "last", **options())
     assert len(resumed.rates) == 4
     assert_same(weights(resumed), weights(fit(LibreCheckpoint("whole"), 4)))
+
+
+def test_a_start_that_asks_for_no_epoch_is_no_trial(run, command):
+    Script().loop(run, 2)
+    command("--eval-only")
+    assert Script(1).run("manager", run, 0).rates == []
