@@ -1,7 +1,6 @@
 """A module's weights under plain names, whatever wrappers are around or inside it."""
 
 import inspect
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,14 +20,6 @@ _FLATTENING = ("FullyShardedDataParallel", "DeepSpeedEngine")
 _SHAPED = (LazyTensor, *ORDINARY)
 _LOADING_HOOKS = itemgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-
-before_loading: weakref.WeakKeyDictionary[nn.Module, Callable[[], None]] = weakref.WeakKeyDictionary()
-"""For a model that a manager is saving, what to call before other weights are loaded into it."""
-
-
-def announce_loading(model: nn.Module, *_: Any) -> None:
-    if call := before_loading.get(unwrapped(model)):
-        call()
 
 
 def plain_name(model: nn.Module, name: str) -> str:

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from ckptmgr.engine.lazy import Loader
 from ckptmgr.engine.memory import collector_paused
-from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.errors import CheckpointError, MismatchError, StorageError
 from ckptmgr.interop.lightning_layout import from_lightning
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Source, Tree
@@ -58,7 +58,7 @@ class Fit:
         self._validated_step = -1
         self._resumed: tuple[Source, dict[str, Any], Tree] | None = None
         self._averaged_step = 0
-        self._validated = self._out_of_time = False
+        self._validated = self._out_of_time = self._has_replaced = False
         self._over = False
         """Set when the fit stops within an epoch. Lightning then counts that epoch as done, which is not saved."""
         environment = trainer.strategy.__dict__.get("cluster_environment")
@@ -143,7 +143,7 @@ class Fit:
             tree["optimizer"] = core.state.request_training(core.state.aligned(source), loader, where)["optimizer"]
             loader.read()
         if not changes.replaces_optimizer(changed):
-            core.state.match(tree, where, whole=True)
+            changed |= self._match_optimizers(tree, where)
         self._internals.restore_loops(checkpoint)
         swa.resume_scheduler(self._trainer, self._internals)
         core.state.schedulers = _schedulers(self._trainer)
@@ -153,6 +153,22 @@ class Fit:
             return Tree(loop=tree["loop"], rng_state=tree["rng_state"])
         rng.restore(core.own_random_state(tree))
         return None
+
+    def _match_optimizers(self, tree: Tree, where: str) -> set[str]:
+        """Returns the settings that change if the run's optimizers, which training had replaced, are given up."""
+        self._has_replaced = tree.get("loop", {}).get("fit", {}).get("replaced_optimizers", False)
+        try:
+            self.core.state.match(tree, where, whole=True)
+        except MismatchError as error:
+            if not self._has_replaced:
+                raise
+            if changes.is_allowed("optimizer.class", self.core.options.allowed):
+                return {"optimizer.class"}
+            raise MismatchError(
+                f"{error} Training had replaced the optimizer. Have configure_optimizers make that one, or give "
+                "allow_changes=['optimizer'] to go on without its state."
+            ) from None
+        return set()
 
     def _complete(self, tree: Tree) -> Tree:
         weights = self.core.state.weights
@@ -167,7 +183,7 @@ class Fit:
             dumped["scored"], dumped["model"] = dumped["model"], tree["model"]
         if "ema" in dumped:
             dumped["ema"] = weights.plainly(dumped["ema"])
-        tree["loop"]["fit"] = self._position.capture()
+        tree["loop"]["fit"] = self._position.capture() | {"replaced_optimizers": self._has_replaced}
         self.core.recipe.trial.note_data(self._position.fingerprints)
         return tree | dumped
 
@@ -253,6 +269,7 @@ class Fit:
             for tracked in state.optimizers:
                 tracked.close()
             state.optimizers = [Tracked(optimizer, self.note_step) for optimizer in trainer.optimizers]
+            self._has_replaced = True
             self.core.recipe.note_classes(settings.describe(state.optimizers))
         if state.schedulers != (schedulers := _schedulers(trainer)):
             state.schedulers = schedulers

@@ -18,24 +18,26 @@ from ckptmgr.lightning.private import Internals
 @contextmanager
 def holding_scored_weights(module: nn.Module, internals: Internals, hold: Callable[[], None]) -> Iterator[None]:
     """Calls `hold` at the first forward pass or, if that tells nothing, after the last batch."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad][-1:]
-    members = set(module.modules())
-    first: list[tuple[nn.Module, Tensor]] = []
+    trained = {name: item for name, item in module.named_parameters() if item.requires_grad}
+    largest = max(trained, key=lambda name: trained[name].numel(), default="")
+    # A transform that runs before the swap tells nothing, so only the modules around one weight are asked.
+    witnesses = {module.get_submodule(largest[:end]) for end, character in enumerate(largest) if character == "."} | {
+        module
+    }
+    first: list[Tensor] = []
     is_settled = False
-
-    def sample() -> Tensor:
-        return trained[0].detach().flatten()[:256].clone()
 
     def before_forward(called: nn.Module, _: Any) -> None:
         nonlocal is_settled
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or called not in witnesses:
             return
-        if not first and called in members:
-            first.append((called, sample()))
+        flat = trained[largest].detach().flatten()
+        sample = flat[:: len(flat) // 256 + 1].clone()
+        if not first:
+            first.append(sample)
             hold()
             is_settled = True
-        elif first and called is first[0][0] and is_settled:  # the step may try two sets of weights
-            is_settled = have_same_bits(first[0][1], sample())
+        is_settled = is_settled and have_same_bits(first[0], sample)  # the step may try two sets of weights
 
     def after_first_batch(step: Callable[..., Any], *arguments: Any) -> Any:
         with hook:
@@ -48,7 +50,7 @@ def holding_scored_weights(module: nn.Module, internals: Internals, hold: Callab
 
     with ExitStack() as hook, internals.wrapping(val_batch=after_first_batch, val_end=before_end_hooks):
         # A sharded model holds other tensors in a forward pass, and a compiled one would be compiled again.
-        if trained and not (is_distributed(trained[0]) or any(map(_is_compiled, members))):
+        if trained and not (is_distributed(trained[largest]) or any(map(_is_compiled, module.modules()))):
             hook.enter_context(register_module_forward_pre_hook(before_forward))
         yield
 

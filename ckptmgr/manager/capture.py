@@ -34,12 +34,12 @@ class Capture:
         self._warming: threading.Thread | None = None
         self._guarded: list[Optimizer] = []
 
-    def watch_for_divergence(self, excused: list[str] | None, *, untrained: bool) -> None:
+    def watch_for_divergence(self, excused: list[str] | None) -> None:
         """See `Soundness.start`."""
         state = self._state
         extra = {key: item.state_dict() for key, item in state.extra.items() if isinstance(item, nn.Module)}
         self.soundness.watch(state.extra)
-        self.soundness.start(state.watched(state.weights.live(), extra), excused, untrained=untrained)
+        self.soundness.start(state.watched(state.weights.live(), extra), excused)
 
     @collector_paused()
     def warm(self) -> None:

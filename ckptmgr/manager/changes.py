@@ -1,5 +1,6 @@
 """Which changes of the settings a resume accepts by itself, which with leave, and which it refuses."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields
@@ -86,6 +87,12 @@ def check(
         if _COUNTS.fullmatch(key.partition(".")[2]) and was.get(key) == str(reached) and not told
     }
     lengths = {key for key in different if not _is_of_updates(key) and (key in counted or _is_length(key, now))}
+    # A count of epochs that has changed though the loop's has not counts something else, as PPO's does.
+    limit = f"{LENGTH}.epochs"
+    others = {
+        key for key in lengths if key.endswith("n_epochs") and key in was and was.get(limit, "") == now.get(limit)
+    }
+    lengths -= others
     # A new release of torch may give an optimizer or a scheduler more settings. Groups are checked by their parameters.
     changed = {
         key
@@ -96,7 +103,7 @@ def check(
             else not is_exempt(key, now, options)
         )
     }
-    lengths = {key for key in lengths if key in was and key in now}
+    changed, lengths = changed | others, {key for key in lengths if key in was and key in now}
     # Until a loop has told its limits, a schedule's own length stands for them.
     lengths |= {key for key in changed if not told and key.startswith("scheduler.") and _is_horizon(key)}
     pairs = [pair for key in lengths for pair in _pairs(was[key], now[key])]
@@ -140,10 +147,14 @@ def _is_sized(
 
     def follows(old: float, new: float, before: float, after: float) -> bool:
         ratio = after / before if before > 0 else 0
-        return new - old == after - before or (old - 0.5) * ratio - 0.5 <= new < (old + 1) * ratio
+        if not (old.is_integer() and new.is_integer()):  # a decay that is to end where it did
+            return 0 < old < 1 and 0 < new < 1 and math.isclose(old**before, new**after)
+        each = (new - old) / (after - before)  # steps to an epoch, perhaps
+        by_as_much = each == 1 or (each > 1 and each.is_integer() and key.endswith("steps"))
+        return by_as_much or (old - 0.5) * ratio - 0.5 <= new < (old + 1) * ratio
 
     return all(
-        old.is_integer() and new.is_integer() and (untold or any(follows(old, new, *length) for length in lengths))
+        (untold and old.is_integer() and new.is_integer()) or any(follows(old, new, *length) for length in lengths)
         for old, new in pairs
     )
 

@@ -132,6 +132,7 @@ class Checkpointer:
                 borrowing.borrow(loop, self._stream)
             return read(source)
 
+        self._excused = None
         self._stream = borrowing.own_stream(self.state.model, self.ranks.training)
         self.state.elsewhere = self.ranks.training.exchange(tuple(self.state.weights.live()), _held_elsewhere)
         result = self.claim.restore(check, read_and_note, self.state.initialise)
@@ -140,8 +141,18 @@ class Checkpointer:
             self.step, self.epoch, self.saver.last = parent.step, parent.epoch, parent
         return result
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.step, self.state.steps
+
     def check_settings(self, source: Source) -> set[str]:
         return self.recipe.check(source, self.scores.changes(source.standing))
+
+    def note_untrained(self) -> None:
+        """For a script that may save without a restore, by when its weights may have diverged."""
+        if self.claim.generation == 1:
+            self.capture.watch_for_divergence(None)
+            self._excused = sorted(self.capture.soundness.excused)
 
     def begin(self) -> None:
         """Call once the resume is known to fit, or before the first save."""
@@ -160,7 +171,9 @@ class Checkpointer:
                     log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
         if not self.ranks.rank:
             self.recipe.trial.note_start(self.claim.writer.start.run)
-        self.capture.watch_for_divergence(self._excused, untrained=self.restored)
+        self.capture.watch_for_divergence(self._excused)
+        if not self.restored:
+            self.capture.soundness.excuse_masks(self.state.weights.live())
         if self.state.ema:
             self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
         self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
@@ -276,7 +289,7 @@ class Checkpointer:
         channel, saver, capture = self.ranks.training, self.saver, self.capture
         self._owed, self._refused_step = reason, self.step
         room = channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best)))
-        if self.pin and self.pin.steps != self.state.steps:
+        if self.pin and self.pin.progress != self.progress:
             self.pin = None
         weights = self.scores.scored_set(self.step, "ema" if self.state.has_average else "live")
         room, moved = channel.agree((self.step, room, capture.scored.changes(self.step, weights, self.pin)), _go_ahead)

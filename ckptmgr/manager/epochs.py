@@ -161,7 +161,7 @@ class Epochs:
             try:
                 yield number
             except GeneratorExit:
-                self._leaving.note()
+                self._leaving.note(self._objects.step)
                 raise
             number += 1
             self._end(final=_reaches(number, count) or _reaches(self._objects.step, max_steps))
@@ -176,8 +176,8 @@ class Epochs:
         """`max_steps` ends the epoch here. The rest of its code is no part of a run that is later given more steps."""
         core = self._core
         if not self._is_cut:
-            keys = ("loop", "rng_state", "scheduler", "scaler", "extra", "state")
-            core.pin = Pin(core.tree(), core.state.steps, core.options.max_staging_bytes, keys)
+            keys = ("loop", "rng_state", "scheduler", "scaler", "extra", "state", "ema", "ema_updates")
+            core.pin = Pin(core.tree(), core.progress, core.options.max_staging_bytes, keys)
             self._is_cut = core.unsaved = True
 
     def _start(self, number: int) -> None:
@@ -201,7 +201,7 @@ class Epochs:
         if self._restored:
             self._arrive(self._restored)
         epoch.close_pass()
-        self.variables = None
+        self.variables = self._leaving.pin = None
         if self._is_cut:
             self._current = None
             core.flush(Reason.END)
@@ -258,10 +258,11 @@ class Epochs:
                     if cursor.batches != total and (core.declared_finished or _reaches(core.step, self._max_steps)):
                         self._cut_short()
                         return
+                    self._leaving.pin = None
                     core.step_boundary(last_of_epoch=cursor.batches == total)
         except GeneratorExit:
             if not self._counted_by_epochs:
-                self._leaving.note(for_good=False)
+                self._leaving.note(objects.step, for_good=False)
             raise
         finally:
             epoch.in_pass = False
@@ -286,6 +287,7 @@ class Epochs:
         self._restored = None
         with self._core.state.weights.unchanging():
             self._objects.restore_again(restored)
+        self._leaving.pin = None  # those loads were our own
         self._core.loaders.check_iterators(restored.loop.get("open_iterators", []))
 
     def _arrive_between_epochs(self, restored: Restored) -> None:

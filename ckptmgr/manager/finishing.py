@@ -10,13 +10,14 @@ class Finishing:
     def __init__(self, core: Checkpointer, objects: Objects, epochs: Epochs) -> None:
         self._core, self._objects, self._epochs = core, objects, epochs
         self.restored: Restored | None = None
-        self._knows_limits = self._is_idle = False
+        self._knows_limits = self._is_idle = self._may_be_idle = False
 
     @property
     def _untrained(self) -> Restored | None:
         """What was restored, for as long as no step has been made since."""
         restored = self.restored
-        return restored if restored and self._objects.step == restored.source.standing.step else None
+        at = restored and restored.source.standing
+        return restored if at and (self._objects.step, self._core.epoch) == (at.step, at.epoch) else None
 
     def take_up_limits(self, count: int | None, max_steps: int | None) -> None:
         core, variables = self._core, self._epochs.variables
@@ -34,11 +35,16 @@ class Finishing:
             # Any other loop than the one that finished the run may be followed by one that trains.
             if core.recipe.stored_limits == (count, max_steps):
                 self.require_same_trial()
+        # A script that has stopped early may leave its loop again at once.
+        self._may_be_idle = not self._epochs.is_done(count, max_steps) and core.recipe.stored_limits == (
+            count,
+            max_steps,
+        )
 
     def require_same_trial(self) -> None:
-        if self._is_idle and self._untrained:
-            self._core.recipe.require_same_trial()
-        self._is_idle = False
+        if (self._is_idle or self._may_be_idle) and self._untrained:
+            self._core.recipe.require_same_trial(is_finished=self._is_idle)
+        self._is_idle = self._may_be_idle = False
 
     def declare(self) -> None:
         core = self._core

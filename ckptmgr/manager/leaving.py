@@ -8,14 +8,14 @@ import dis
 import inspect
 import multiprocessing
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from ckptmgr.engine.weights import announce_loading, before_loading, unwrapped
+from torch import nn
+
 from ckptmgr.errors import CheckpointError
+from ckptmgr.interop.source import Tree
 from ckptmgr.manager.core import Checkpointer
 from ckptmgr.manager.pinning import Pin
 from ckptmgr.run.history import STARTS
@@ -37,33 +37,38 @@ def settle_earlier_managers() -> None:
 
 class Leaving:
     def __init__(self, core: Checkpointer, flush: Callable[[], None]) -> None:
-        self._core, self._model, self.flush = core, unwrapped(core.state.model), flush
+        self._core, self.flush = core, flush
         _managers[core.claim.store.url] += 1
         self._number = _managers[core.claim.store.url]
         self.has_left = self.on_purpose = False
         self.pin: Pin | None = None
-        self._hook: Any = None
-        if core.ranks.size == 1:  # a save takes every rank, and often one alone loads
-            method = weakref.WeakMethod(flush)
-            before_loading[self._model] = lambda: (method() or (lambda: None))()
         core.on_close.append(self.forget)
 
     def keep_alive(self) -> None:
         _unsaved[self] = None
 
-    def note(self, *, for_good: bool = True) -> None:
+    def note(self, step: int, *, for_good: bool = True) -> None:
         """Call when a loop is left by `break`, `return` or an exception. One over batches may not be `for_good`."""
         core = self._core
         if core.closed:
             return
         self.forget()
+        core.step = step
         self.has_left, self.on_purpose = for_good, _is_left_by_a_statement()
         if self.on_purpose or core.scores.unjudged:
             self.keep_alive()
         if for_good:
-            self._hook = self._model.register_load_state_dict_pre_hook(announce_loading)
+            self.hold_on()
+
+    def hold_on(self) -> None:
+        """Keep the weights as they are for the last save, unless they have been kept since the last step."""
+        core, state = self._core, self._core.state
+        if self.pin is None or self.pin.progress != core.progress:
             with suppress(Exception):  # the device may be full or broken, and that is the script's error to see
-                self.pin = Pin(core.state.tree(), core.state.steps, core.options.max_staging_bytes)
+                modules = {key: item.state_dict() for key, item in state.extra.items() if isinstance(item, nn.Module)}
+                self.pin = Pin(
+                    state.tree() | Tree(extra=modules), core.progress, core.options.max_staging_bytes, ["extra"]
+                )
 
     def finish_at_exit(self, *, in_a_batch: bool) -> None:
         """Save what is unsaved if the state is whole, and otherwise raise, unless the process is failing anyway."""
@@ -87,10 +92,8 @@ class Leaving:
         self.flush()
 
     def forget(self) -> None:
-        if self._hook:
-            self._hook.remove()
         self.has_left = self.on_purpose = False
-        self.pin = self._hook = None
+        self.pin = None
         _unsaved.pop(self, None)
 
 

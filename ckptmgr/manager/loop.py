@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptmgr.config import read_config
+from ckptmgr.engine import announcing
 from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.weights import unwrapped
 from ckptmgr.errors import OptionError
@@ -73,10 +74,15 @@ class CheckpointManager:
         state.schedules = Schedules(state.optimizers, state.schedulers)
         core.recipe.describe(state)
         self._objects = Objects(core, extra)
-        self._leaving = Leaving(core, self._flush_before_loading)
+        self._leaving = Leaving(core, self._flush)
         self._epochs = Epochs(core, self._objects, self._leaving)
         self._finishing = Finishing(core, self._objects, self._epochs)
         self._begun = False
+        core.note_untrained()
+        announcing.listen(
+            [model, *(item for item in extra.values() if isinstance(item, nn.Module))], self._before_loading
+        )
+        core.on_close.append(partial(announcing.stop_listening, self._before_loading))
         at_exit = weakref.WeakMethod(self._flush_at_exit)
         exiting.at_exit(lambda: (at_exit() or (lambda: None))())
 
@@ -177,6 +183,8 @@ class CheckpointManager:
         if epochs.replaying:
             return
         core = self._running()
+        if epochs.is_running and not self._leaving.has_left:  # then what was loaded is what the loop goes on with
+            self._leaving.pin = None
         self._hold(metrics, self._report(metrics))
         # Nothing would tell us before the weights change.
         if core.scores.unjudged and (
@@ -188,8 +196,10 @@ class CheckpointManager:
         core, ema = self._core, self._core.state.ema
         weights: Weights = "ema" if ema and ema.set_aside is not None else "live"
         if isinstance(ema, ForeignEMA) and isinstance(metrics, Mapping):
-            monitor = core.scores.monitor or core.options.default_monitor(metrics)
-            weights = "ema" if ema.was_scored(metrics, monitor) else "live"
+            monitor = core.scores.monitor or core.options.default_monitor([*core.scores.names, *metrics])
+            weights = ema.scored_by(metrics, monitor)
+            if monitor and ema.has_namesake(monitor) and core.scores.reassign(core.step, monitor):
+                core.capture.scored.hold(core.step, "live")
         core.report(metrics, weights)
         return weights
 
@@ -197,7 +207,7 @@ class CheckpointManager:
         """The script may change them before this step's last save. Our own average tells us before it changes."""
         core, epochs = self._core, self._epochs
         within_epoch = epochs.in_a_batch or not epochs.in_an_epoch
-        if weights == "ema" and isinstance(core.state.ema, EMA):
+        if weights == "ema" and isinstance(core.state.ema, EMA) and not core.pin:
             return
         if not core.scores.is_worth_a_copy(metrics, weights, within_epoch=within_epoch):
             return
@@ -220,6 +230,7 @@ class CheckpointManager:
         if metrics is not None:
             self._hold(metrics, self._report(metrics), saving=not self._epochs.in_an_epoch)
         self._epochs.count_epoch_if_done()
+        self._leaving.pin = None
         # A boundary that is about to come is the better place to stop.
         core.save_now(Reason.REQUEST, may_stop=not (self._epochs.in_a_batch or self._epochs.batches_are_done))
 
@@ -230,7 +241,7 @@ class CheckpointManager:
         if not self._objects.counts_steps:
             self._objects.step += 1
         core = self._running()
-        self._epochs.has_boundaries = True
+        self._epochs.has_boundaries, self._leaving.pin = True, None
         if not self._epochs.is_running:
             self._leaving.keep_alive()
         self._epochs.count_epoch_if_done()
@@ -270,10 +281,15 @@ class CheckpointManager:
             self._epochs.up_to_date()
             self._leaving.finish_at_exit(in_a_batch=self._epochs.was_left_in_a_batch)
 
-    def _flush_before_loading(self) -> None:
-        if not self._core.closed and (self._leaving.has_left or not self._epochs.is_running):
+    def _before_loading(self, by_load_weights: bool) -> None:
+        """Weights that are loaded after a loop, as for a final test, are no part of the training."""
+        epochs, leaving = self._epochs, self._leaving
+        if self._core.closed or not epochs.has_boundaries or epochs.replaying or epochs.in_a_batch:
+            return
+        # A save takes every rank, and often one alone loads. A loop that drives itself may load at every step.
+        if epochs.up_to_date().ranks.size == 1 and (leaving.has_left or (by_load_weights and not epochs.is_running)):
             self._flush()
-            self._leaving.forget()
+        leaving.hold_on()
 
     def publish(self, destination: Location | None = None, **options: Any) -> str:
         """Save what is unsaved, and release the best weights as `ckptmgr.publish` does. Returns where they went."""

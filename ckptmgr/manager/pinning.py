@@ -14,17 +14,20 @@ from ckptmgr.training.holding import copy_of
 class Pin:
     """It holds the weights, the optimizers' groups and these `keys`. Only a step would change the moments."""
 
-    def __init__(self, tree: Tree, steps: int, budget: int | None, keys: Collection[str] = ()) -> None:
-        self.steps = steps
-        self.weights = copy_of(tree["model"], budget)
+    def __init__(self, tree: Tree, progress: object, budget: int | None, keys: Collection[str]) -> None:
+        self.progress = progress
+        """The pin is of no use once this has changed."""
+        self.weights = {"live": copy_of(tree["model"], budget)}
         self._groups = [_copied(state.get("param_groups")) for state in tree["optimizer"]]
-        self._small: Any = {key: _copied(value) for key, value in tree.items() if key in keys}
+        self._rest: Any = {key: _copied(value) for key, value in tree.items() if key in keys and key != "ema"}
+        if "ema" in keys and "ema" in tree:
+            self._rest["ema"] = self.weights["ema"] = copy_of(tree["ema"], budget)
 
     def apply(self, tree: Tree) -> Tree:
         pairs = zip(tree["optimizer"], self._groups, strict=True)
         optimizers = [state | {"param_groups": groups} if groups else state for state, groups in pairs]
-        pinned = tree | self._small | Tree(model=self.weights, optimizer=optimizers)
-        return pinned | Tree(loop=dict(pinned["loop"]))  # type: ignore[no-any-return]
+        pinned: Tree = tree | self._rest | Tree(model=self.weights["live"], optimizer=optimizers)
+        return pinned | Tree(loop=dict(pinned["loop"]), extra=tree["extra"] | pinned["extra"])
 
 
 def _copied(value: Any) -> Any:

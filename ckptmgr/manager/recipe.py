@@ -1,6 +1,7 @@
 """What this start would train, set beside what the run has trained."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -91,9 +92,10 @@ class Recipe:
         epochs, steps = (was.get(f"{changes.LENGTH}.{name}", "") for name in ("epochs", "steps"))
         return int(epochs) if epochs.isdigit() else None, int(steps) if steps.isdigit() else None
 
-    def require_same_trial(self) -> None:
+    def require_same_trial(self, *, is_finished: bool = True) -> None:
         """Call on every rank when this start will train nothing."""
         source = self._source
         if source and (checkpoint := source.checkpoint) and checkpoint.manifest.reason != Reason.IMPORT:
-            was = source.tree.get("loop", {}).get("trial")
-            self._channel.lead(lambda: self.trial.require_same(was, self._now, checkpoint) if was else None)
+            was = source.tree.get("loop", {}).get("trial", {})
+            check = partial(self.trial.require_same, was, self._now, checkpoint, is_finished=is_finished)
+            self._channel.lead(check if was else lambda: None)

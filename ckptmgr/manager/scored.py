@@ -58,7 +58,7 @@ class ScoredWeights:
         state = self._state
         if weights not in self._copies:
             return Changes(set(), bool(state.elsewhere) or any(map(is_distributed, state.first_parameter())))
-        present = pin.weights if pin and weights == "live" else state.weights_of(weights)
+        present = (pin and pin.weights.get(weights)) or state.weights_of(weights)
         names = changed_since(self._copies[weights], present)
         self._is_reshaped = present.keys() != self._copies[weights].keys()
         names |= set(itertools.islice(present, 1) if self.are_final else ())

@@ -36,7 +36,7 @@ class Scores:
         self._before: dict[Weights, dict[str, Any]] = {}
         """The sets of the step just before."""
         self._scored_set: Weights | None = None
-        self._names: dict[str, None] = {}
+        self.names: dict[str, None] = {}
         self._validated = self._has_advised = False
 
     def changes(self, standing: Standing) -> tuple[dict[str, str], dict[str, str]]:
@@ -66,8 +66,8 @@ class Scores:
             self._before = self._sets if step == self._step + 1 else {}
             self._step, self._sets, self._scored_set = step, {}, None
         self._sets.setdefault(weights, {}).update(values)
-        if new := [name for name in values if name not in self._names]:
-            self._names |= dict.fromkeys(new)
+        if new := [name for name in values if name not in self.names]:
+            self.names |= dict.fromkeys(new)
         if validation is None:
             validation = bool(new) and self._is_validation(values)
         self._validated |= validation
@@ -88,6 +88,13 @@ class Scores:
         if len(others) < len(names) and _HELD_OUT.search(self.monitor or ""):  # {"loss", "acc"} is no "val_acc"
             return any(map(_HELD_OUT.search, others))
         return bool(others)
+
+    def reassign(self, step: int, name: str) -> bool:
+        """Give the live weights a score of this step that was taken for the average's, if there is one."""
+        is_mistaken = step == self._step and name in self._sets.get("ema", {})
+        if is_mistaken:
+            self._sets.setdefault("live", {})[name] = self._sets["ema"].pop(name)
+        return is_mistaken
 
     def withdraw(self) -> None:
         """Forget this step's scores, which other weights have earned."""
@@ -143,7 +150,7 @@ class Scores:
         """Why no best can be chosen, once a validation has gone by without the monitored metric. A collective call."""
         if self.scored and not self.borrowed:
             return None
-        validated, names = self._validated or (final and bool(self._names)), listed(sorted(self._names), 40)
+        validated, names = self._validated or (final and bool(self.names)), listed(sorted(self.names), 40)
         if self._options.monitor:
             message = f"monitor={self.monitor!r} was never reported. These were: {names or 'none'}."
             return self._channel.lead(lambda: message if validated else None)

@@ -47,7 +47,10 @@ class Trial:
     def note_start(self, run: str) -> None:
         _first_models[run] = weakref.ref(self._model), self._weights
 
-    def require_same(self, was: Mapping[str, str], limits: Mapping[str, str], last: Checkpoint) -> None:
+    def require_same(
+        self, was: Mapping[str, str], limits: Mapping[str, str], last: Checkpoint, *, is_finished: bool
+    ) -> None:
+        """Unless `is_finished`, the run counts as finished only if its last writer has closed it."""
         where = last.store.split()[0]
         now = self._traits | dict(limits)
         different = {
@@ -60,7 +63,7 @@ class Trial:
         model, weights = _first_models.get(last.manifest.run, (lambda: self._model, self._weights))
         if model() is not self._model and weights != self._weights and not different:
             was, now, different = {**was, "weights": "the last model's"}, now | {"weights": "new ones"}, {"weights"}
-        if different and not different - {"seed", "weights"} and not _was_seen_to_end(last):
+        if different and not (is_finished and different - {"seed", "weights"}) and not _was_seen_to_end(last):
             return  # a restart may draw another seed, and has the release still to make
         if refused := [key for key in different if not changes.is_allowed(key, self._options.allowed)]:
             raise MismatchError(

@@ -13,10 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ckptmgr.errors import listed
 from ckptmgr.log import log
+from ckptmgr.run.records import digest
 from ckptmgr.training import borrowing, columns, rng
 from ckptmgr.training.datasets import length
 from ckptmgr.training.search import ARRAYS, Found, attributes_of, is_a_part, is_of_a_framework, walk
@@ -31,7 +40,7 @@ def _may_count(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, nn.Module):  # a transform, but not a model
         return not (is_of_a_framework(kind) or hasattr(kind, "trainer") or any(True for _ in value.parameters()))
-    if kind in (Subset, SubsetRandomSampler):
+    if kind in (Subset, SubsetRandomSampler, WeightedRandomSampler):
         return True
     is_other = issubclass(kind, (type, FunctionType, MethodType, DataLoader)) or is_of_a_framework(kind)
     return not is_other and is_a_part(value)
@@ -43,8 +52,19 @@ def _is_a_row(value: Any) -> bool:
     return (is_flat or type(value) is list) and 1 < len(value) <= columns.MAX_INDICES
 
 
+def _is_weights(row: Any) -> bool:
+    is_float = type(row) in ARRAYS and str(row.dtype).endswith(("float32", "float64"))
+    return is_float and _is_a_row(row) and not getattr(row, "requires_grad", False)
+
+
+def _as_array(row: Any) -> Any:
+    return np.array(row.numpy() if isinstance(row, torch.Tensor) else row)
+
+
 def _probe(row: Any) -> Any:
     """Enough of a row to notice a change."""
+    if _is_weights(row):  # a few of them may change at a time
+        return digest(_as_array(row).tobytes())
     part = row[:: len(row) // _PROBE + 1]
     return len(row), list(map(id, part)) if type(row) is list else part.tolist()
 
@@ -72,6 +92,7 @@ class _Watched:
         for name, item in self.first.items():
             if id(item) in ids and _is_a_row(item):
                 copy = list(item) if type(item) is list else columns.indices(item)
+                copy = _as_array(item) if isinstance(self.owner(), Sampler) and _is_weights(item) else copy
                 self._rows |= {} if copy is None else {name: (copy, _probe(item))}
 
     def changed(self) -> dict[str, Any]:
@@ -120,6 +141,8 @@ class _Watched:
         in_place, (before, _) = value is self.first.get(name), self._rows.get(name, (None, None))
         if before is not None and (order := _order(value, before)) is not None:
             return ["order", type(value).__name__, in_place, order]
+        if _is_weights(before) and _is_weights(value):
+            return ["numbers", type(value).__name__, in_place, _as_array(value)]
         numbers = columns.indices(value)
         if in_place and (columns.indices(before) is None or numbers is None):
             return None  # a cache or a log

@@ -9,8 +9,13 @@ from torch import Tensor, nn
 
 from ckptmgr.engine.lazy import Loader
 from ckptmgr.engine.weights import Weights, misfits, refuse_misfits, unwrapped
+from ckptmgr.run.records import Weights as WeightSet
 
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name)
 
 
 def averaged_model(average: object, model: nn.Module) -> nn.Module | None:
@@ -25,15 +30,38 @@ def averaged_model(average: object, model: nn.Module) -> nn.Module | None:
     )
 
 
-class _Ran:
-    """A forward hook. It is a class so that a model can still be copied and pickled."""
+class _Passes:
+    """What the two models have been used for since the last step."""
 
     def __init__(self) -> None:
-        self.evaluating = self.training = False
+        self.evaluated: list[WeightSet] = []
+        """The most recent last."""
+        self.calibrated = False
+
+
+class _Hook:
+    """A class, so that a model can still be copied and pickled."""
+
+    def __init__(self, passes: _Passes, which: WeightSet) -> None:
+        self._passes, self._which = passes, which
 
     def __call__(self, module: nn.Module, arguments: object) -> None:
-        self.evaluating |= not (module.training and torch.is_grad_enabled())
-        self.training |= module.training
+        passes = self._passes
+        if torch.compiler.is_compiling():
+            return
+        if not (module.training and torch.is_grad_enabled()) and passes.evaluated[-1:] != [self._which]:
+            passes.evaluated = [*passes.evaluated[-1:], self._which]
+        passes.calibrated |= module.training and self._which == "ema"
+
+
+def _entrances(model: nn.Module) -> set[nn.Module]:
+    """Its first layer too, since `forward` or `generate` may be called directly. A hook would slow a transformer's."""
+    inner = unwrapped(model)
+    fused = {
+        item for layer in inner.modules() if isinstance(layer, nn.TransformerEncoderLayer) for item in layer.modules()
+    }
+    layers = (item for item in inner.modules() if item not in fused and next(item.parameters(False), None) is not None)
+    return {model, inner, next(layers, inner)}
 
 
 class ForeignEMA:
@@ -45,9 +73,13 @@ class ForeignEMA:
         self._average, self._weights, self._live = average, Weights(inner), Weights(model)
         self.before_change: Callable[[], None] | None = None
         self.before_update: Callable[[], None] | None = None
-        self._ran, self._live_ran = _Ran(), _Ran()
-        self._hooks = [inner.register_forward_pre_hook(self._ran)]
-        self._hooks += [module.register_forward_pre_hook(self._live_ran) for module in {model, unwrapped(model)}]
+        self._passes, self._reported = _Passes(), set[str]()
+        models: dict[WeightSet, nn.Module] = {"live": model, "ema": inner}
+        self._hooks = [
+            module.register_forward_pre_hook(_Hook(self._passes, which))
+            for which, outer in models.items()
+            for module in _entrances(outer)
+        ]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -68,21 +100,29 @@ class ForeignEMA:
         """An `AveragedModel` holds the initial weights until its first update."""
         return self.updates > 0 or not hasattr(self._average, "n_averaged")
 
-    def was_scored(self, names: Collection[str], monitor: str | None) -> bool:
-        """Whether a report is of the average, by which of the two models has been evaluated since the last one."""
-        own, live = self._ran.evaluating, self._live_ran.evaluating
-        self.forget_evaluations()
-        if own and live and monitor and (named := [name for name in names if _AVERAGE.search(name)]):
-            return monitor in named
-        return own or (self.has_begun and not live)
+    def scored_by(self, names: Collection[str], monitor: str | None) -> WeightSet:
+        """Which model a report is of: the one that has been evaluated or, if both have, the one that it names."""
+        self._reported.update(names)
+        evaluated = self._passes.evaluated
+        if len(evaluated) == 2:
+            if all(map(_AVERAGE.search, [monitor] if monitor and monitor in names else names)):
+                return "ema"
+            if monitor and self.has_namesake(monitor):
+                return "live"
+        return evaluated[-1] if evaluated else "ema" if self.has_begun else "live"
+
+    def has_namesake(self, monitor: str) -> bool:
+        """Whether the average's own score is reported too, as `val_loss_ema` is beside `val_loss`."""
+        bare = (_words(_AVERAGE.sub("", name)) for name in self._reported if name != monitor)
+        return len(self._passes.evaluated) == 2 and _words(monitor) in bare
 
     def forget_evaluations(self) -> None:
         """Call at each step, since a teacher runs in training too."""
-        self._ran.evaluating = self._live_ran.evaluating = False
+        self._passes.evaluated = []
 
     def take_calibration(self) -> bool:
         """Whether its batch norm may have moved since the last call, as under `update_bn`."""
-        moved, self._ran.training = self._ran.training, False
+        moved, self._passes.calibrated = self._passes.calibrated, False
         return moved
 
     def _for_saving(self) -> Mapping[str, Any]:

@@ -1,11 +1,13 @@
 """The schedules as the script made them, and how one that differs from the run's takes over."""
 
 import copy
+import dis
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
@@ -49,7 +51,11 @@ def _bound_numbers(function: Any) -> dict[str, Any]:
     with suppress(AttributeError, ValueError):
         cells = (cell.cell_contents for cell in function.__closure__ or ())
         bound |= dict(zip(function.__code__.co_freevars, cells, strict=True))
-    return {name: value for name, value in bound.items() if type(value) in (int, float)}
+    numbers = {name: value for name, value in bound.items() if type(value) in (int, float)}
+    if isinstance(function, FunctionType):
+        loads = (item for item in dis.get_instructions(function) if item.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+        numbers["constants"] = [item.argval for item in loads if type(item.argval) in (int, float)]
+    return numbers
 
 
 class Schedules:
@@ -85,6 +91,7 @@ class Schedules:
                 [name for name in initial if f"{key_of('optimizer', number, position)}.{name}" in changed]
                 for position, (initial, _) in enumerate(groups)
             ]
+            rate = float(groups[0][1]["lr"])
             before = [group.get("initial_lr") for _, group in groups]
             for (initial, group), names in zip(groups, edits, strict=True):
                 _update(group, {name: initial[name] for name in names if name != "lr"})
@@ -96,6 +103,8 @@ class Schedules:
             ):
                 continue
             counts = {i: _steps_between(self._initial[i], stored[i]) if i < len(stored) else 0 for i in mine}
+            if "lr" in edits[0]:
+                _scale_added_groups(tracked, mine.values(), float(before[0] or rate))
             if (mine or rescheduled) and all(map(_can_be_replayed, mine.values())):
                 self._replay(tracked, {i: epochs if count is None else count for i, count in counts.items()})
                 continue
@@ -191,6 +200,18 @@ def _update(group: dict[str, Any], values: Mapping[str, Any]) -> None:
             group[name].fill_(float(value))
         else:
             group[name] = copy.deepcopy(value)
+
+
+def _scale_added_groups(tracked: Tracked, schedulers: Iterable[Any], old: float) -> None:
+    """Those that training has added, as when layers are unfrozen, follow the first group's rate."""
+    first, count = tracked.initial_groups[0], len(tracked.initial_groups)
+    ratio = float(first.get("initial_lr", first["lr"])) / old if old else 1.0
+    added = dict(enumerate(tracked.optimizer.param_groups[count:], count))
+    for group in added.values():
+        _update(group, {name: group[name] * ratio for name in ("lr", "initial_lr") if name in group})
+    for scheduler in schedulers if added else ():
+        _scale(state := scheduler.state_dict(), dict.fromkeys(added, ratio))
+        scheduler.load_state_dict(state)
 
 
 def _scale_rates(groups: Sequence[Any], edits: Sequence[list[str]], before: Sequence[Any]) -> dict[int, float]:

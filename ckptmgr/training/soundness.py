@@ -25,17 +25,20 @@ class Soundness:
         keys = [f"extra/{key}/" for key, value in extra.items() if isinstance(value, trained)]
         self._watched = (*(f"{key}/" for key in _WEIGHT_SETS), "optimizer/", "loop/parameters/", *keys)
 
-    def start(self, weights: Mapping[str, Any], excused: Iterable[str] | None, *, untrained: bool) -> None:
-        """`excused` is what the run has recorded. Otherwise the weights tell, the more so if they are `untrained`."""
+    def start(self, weights: Mapping[str, Any], excused: Iterable[str] | None) -> None:
+        """`excused` is what the run has recorded. Without it, the weights are looked over."""
         self._seen = {name for name, value in weights.items() if _has_values(value)}
-        self.excused = set(_flaws(weights, old=untrained) if excused is None else excused)
+        self.excused = set(_flaws(weights, old=True) if excused is None else excused)
 
     def note_new(self, weights: Mapping[str, Any]) -> None:
         """A mask may be made by the first forward pass, and an observer may get its shape there."""
         if not weights.keys() <= self._seen:
             new = {name: value for name, value in weights.items() if name not in self._seen}
-            self.excused = self.excused.union(_flaws(new, old=False))
+            self.excuse_masks(new)
             self._seen.update(name for name, value in new.items() if _has_values(value) or not torch.is_tensor(value))
+
+    def excuse_masks(self, weights: Mapping[str, Any]) -> None:
+        self.excused = self.excused.union(_flaws(weights, old=False))
 
     def counts(self, kind: str, stored_name: str) -> bool:
         """For the writer, which finds flaws under the names that the checkpoint gives its tensors."""

@@ -31,7 +31,8 @@ class Untracked:
         """An optimizer is saved if one of the `tracked`, or of the `others`, is it or holds it."""
         self._model, self._tracked = model, tracked
         self._saved = [*(item.optimizer for item in tracked), *others]
-        self._first_seen: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
+        """For each stranger, the count of the tracked steps when it last stepped."""
         self._has_warned = False
         if tracked:
             _watch_all_optimizers()
@@ -41,19 +42,23 @@ class Untracked:
         _watchers[:] = [reference for reference in _watchers if reference() not in (self, None)]
 
     def note(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._first_seen:
+        if optimizer not in self._seen:
             trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             is_saved = any(item is optimizer for item in _within(self._saved, 2))
             is_stranger = not is_saved and not trained.isdisjoint(map(id, self._model.parameters()))
-            self._first_seen[optimizer] = self._steps() if is_stranger else None
+            self._seen[optimizer] = 0 if is_stranger else None
+        if self._seen[optimizer] is not None:
+            self._seen[optimizer] = self._steps()
 
     def _steps(self) -> int:
         return sum(item.steps for item in self._tracked)
 
     def names(self) -> list[str]:
-        """Of those that a resume would miss: they have state, or have taken over."""
-        strangers = ((item, steps) for item, steps in self._first_seen.items() if steps is not None)
-        names = sorted(type(item).__name__ for item, steps in strangers if item.state or steps == self._steps())
+        """Of those that a resume would miss: they have taken over, or have state that outlasts a warm-up."""
+        strangers = ((item, steps) for item, steps in self._seen.items() if steps is not None)
+        names = sorted(
+            type(item).__name__ for item, steps in strangers if (item.state and steps) or steps == self._steps()
+        )
         if names and not self._has_warned:
             self._has_warned = True
             log.warning(

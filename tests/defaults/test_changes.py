@@ -48,6 +48,8 @@ SCHEDULES = {
     ),
     "closure": lambda optimizer, steps: S.LambdaLR(optimizer, lambda step: 1 - step / steps),
     "global": from_a_global,
+    "decay": lambda optimizer, steps: S.ExponentialLR(optimizer, 0.01 ** (1 / steps)),
+    "stable": lambda optimizer, steps: transformers.get_wsd_schedule(optimizer, 1, 2, num_stable_steps=steps - 3),
     "transformers": lambda optimizer, steps: transformers.get_cosine_schedule_with_warmup(optimizer, steps // 4, steps),
 }
 
@@ -80,6 +82,7 @@ def test_an_allowed_rate_holds_under_every_scheduler_and_from_within_an_epoch(ap
         (partial(S.ExponentialLR, gamma=0.9), partial(S.ExponentialLR, gamma=0.5), "scheduler.gamma"),
         (partial(S.ExponentialLR, gamma=0.9), partial(S.StepLR, step_size=1), "scheduler.class"),
         (partial(S.ExponentialLR, gamma=0.9), None, "scheduler.class"),
+        (partial(S.LambdaLR, lr_lambda=lambda n: 0.9**n), partial(S.LambdaLR, lr_lambda=lambda n: 0.1**n), "constants"),
         (partial(S.StepLR, step_size=2), partial(S.StepLR, step_size=1), "scheduler.step_size"),
         (partial(warm_then_cosine, steps=9), partial(S.CosineAnnealingLR, T_max=9), "scheduler.class"),
     ],
@@ -234,3 +237,46 @@ def test_an_optimizer_that_a_fit_has_replaced_resumes_exactly_or_is_refused(run,
     fit(tmp_path / "other", epochs, torch.optim.SGD)
     with pytest.raises(MismatchError, match="SGD -> Adam"):
         fit(tmp_path / "other", 4, torch.optim.SGD)
+
+
+def test_an_optimizer_that_only_warms_the_model_up_is_no_replacement(run):
+    for epochs in (1, 2):
+        tiny = Tiny()
+        with tiny.manager(run) as ckpt:
+            if ckpt.restore() is None:
+                tiny.model(torch.randn(4, 2)).sum().backward()
+                (warming := torch.optim.Adam(tiny.model.parameters())).step()
+            for _ in ckpt.epochs(epochs):
+                tiny.step()
+    assert warming.state and Run(run).last.step == 2
+
+
+def test_an_optimizer_over_other_parameters_is_refused_with_the_way_out(run):
+    def fit(epochs, **options):
+        replace = Replace(lambda parameters, rate: torch.optim.Adam(list(parameters)[:2], rate))
+        return Script().run("callback", run, epochs, callbacks=[replace], **options)
+
+    fit(3)
+    with pytest.raises(MismatchError, match="had replaced the optimizer"):
+        fit(4)
+    assert fit(4, allow_changes="optimizer").rates == [0.05] * 4
+
+
+def test_inner_epochs_are_not_the_length(api, run):
+    Script().run(api, run, 1, config={"n_epochs": 10})
+    with pytest.raises(MismatchError, match="n_epochs: 10 -> 4"):
+        Script().run(api, run, 1, config={"n_epochs": 4})
+
+
+@pytest.mark.parametrize("schedule", [None, partial(S.ExponentialLR, gamma=0.5)])
+def test_a_new_rate_reaches_the_groups_that_training_has_added(run, schedule):
+    for epochs, lr in [(2, 0.1), (2, 0.4)]:
+        tiny = Tiny()
+        tiny.optimizer = torch.optim.Adam(tiny.model[0].parameters(), lr)
+        scheduler = schedule and schedule(tiny.optimizer)
+        with tiny.manager(run, scheduler=scheduler, allow_changes="lr") as ckpt:
+            for epoch in ckpt.epochs(epochs):
+                if epoch == 1:
+                    tiny.optimizer.add_param_group({"params": tiny.model[1].parameters(), "lr": lr / 10})
+                tiny.step()
+    assert [group["lr"] for group in tiny.optimizer.param_groups] == pytest.approx([0.4, 0.04])

@@ -137,3 +137,13 @@ def test_a_loop_that_only_saves_is_stopped_too(run):
 def test_the_option_is_checked(run):
     with pytest.raises(OptionError, match="'stop' or 'warn'"):
         Tiny().manager(run, on_divergence="ignore")
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_loop_that_saves_without_a_restore(run, from_the_start):
+    tiny = Tiny()
+    tiny.model[0].bias.data[0] = -math.inf if from_the_start else 0
+    with tiny.manager(run) as ckpt:
+        tiny.model[0].bias.data[0] = -math.inf
+        ckpt.save(step=1)
+    assert Run(run).last.diverged != from_the_start

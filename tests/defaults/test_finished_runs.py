@@ -15,7 +15,7 @@ from support.tiny import Tiny
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
-from ckptmgr import LibreCheckpoint, Run, load
+from ckptmgr import EMA, LibreCheckpoint, Run, load
 from ckptmgr.errors import MismatchError, OptionError
 from ckptmgr.manager import trial
 
@@ -207,3 +207,37 @@ def test_a_start_that_asks_for_no_epoch_is_no_trial(run, command):
     Script().loop(run, 2)
     command("--eval-only")
     assert Script(1).run("manager", run, 0).rates == []
+
+
+def test_a_trial_that_leaves_its_loop_at_once_is_refused(run):
+    def train(seed):
+        tiny = Tiny(seed)
+        with tiny.manager(run) as ckpt:
+            for _ in ckpt.epochs(9):
+                if ckpt.state.get("bad epochs", 0) == 2:
+                    break
+                tiny.step()
+                ckpt.state["bad epochs"] = ckpt.state.get("bad epochs", 0) + 1
+
+    train(0), train(0)
+    with pytest.raises(MismatchError, match="seed"):
+        train(1)
+
+
+def test_an_average_that_is_updated_after_the_last_step_goes_on_exactly(run, tmp_path):
+    def train(run, limit):
+        tiny = Tiny()
+        ema = EMA(tiny.model, 0.5, tau=0)
+        with tiny.manager(run, ema=ema) as ckpt:
+            for _ in ckpt.epochs(None, limit):
+                for _ in ckpt.batches(range(2)):
+                    tiny.step()
+                ema.update()
+                with ema.applied():
+                    ckpt.report({"val_loss": -ckpt.step})
+                    scored = tiny.weights()
+            assert_same(dict(load(ckpt.publish())["model"]), scored)
+        return ema.state_dict()
+
+    train(run, 3)
+    assert_same(train(run, 6), train(tmp_path / "whole", 6))

@@ -318,3 +318,86 @@ def test_model_pruning_resumes_with_its_masks(run, tmp_path, lottery, permanent,
         assert_same(released(tmp_path / str(number)), released(run))
     if permanent:
         assert_same(released(run)["net.0.weight"], whole.best["net.0.weight_orig"] * whole.best["net.0.weight_mask"])
+
+
+@pytest.mark.parametrize("habit", ["a training report first", "two reports", "forward", "an averaged training loss"])
+def test_which_model_a_report_is_of(run, habit):
+    tiny = Tiny()
+    ema = swa_utils.AveragedModel(tiny.model)
+    with tiny.manager(run, ema=ema) as ckpt:
+        for _ in ckpt.epochs(1):
+            ema.update_parameters(tiny.model)
+            tiny.step()
+            with torch.no_grad():
+                (tiny.model.eval().forward if habit == "forward" else tiny.model.eval())(torch.ones(2, 2))
+                if habit in ("two reports", "an averaged training loss"):
+                    ema.eval()(torch.ones(2, 2))
+            if habit == "a training report first":
+                ckpt.report({"train_loss": 2.0})
+            ckpt.report({"val_loss": 1.0} | ({"avg_train_loss": 2.0} if habit == "an averaged training loss" else {}))
+            if habit == "two reports":
+                ckpt.report({"val_loss_ema": 3.0})
+        ckpt.publish()
+    assert_same(released(run), weights(ema.module if habit == "an averaged training loss" else tiny.model))
+
+
+def test_a_swap_after_a_transform(run):
+    class Transforms(SwapsWithinTheStep):
+        def validation_step(self, batch):
+            self.norm(points())
+            super().validation_step(batch)
+
+    script = Transforms()
+    script.norm = nn.LayerNorm(4)
+    assert_same(script.run("callback", run, 3).best, released(run))
+
+
+def with_break(ckpt, tiny):
+    for _ in ckpt.epochs(9):
+        tiny.step()
+        break
+
+
+def with_a_named_loop(ckpt, tiny):
+    tiny.loop = ckpt.epochs(9)
+    next(tiny.loop)
+    tiny.step()
+
+
+def driving_itself(ckpt, tiny):
+    tiny.step()
+    ckpt.maybe_save()
+
+
+def to_its_end(ckpt, tiny):
+    for _ in ckpt.epochs(1):
+        tiny.step()
+
+
+@pytest.mark.parametrize("then", ["close", "finish", "report"])
+@pytest.mark.parametrize("loop", [with_break, with_a_named_loop, driving_itself, to_its_end])
+def test_weights_that_are_loaded_after_the_loop_are_not_resumed_from(run, loop, then):
+    tiny, other, critic = Tiny(), Tiny(1), nn.Linear(2, 2)
+    with tiny.manager(run, extra={"critic": critic}) as ckpt:
+        loop(ckpt, tiny)
+        trained = [tiny.weights(), weights(critic)]
+        critic.load_state_dict(nn.Linear(2, 2).state_dict())
+        tiny.model.load_state_dict(other.weights())
+        if then == "finish":
+            ckpt.finish()
+        elif then == "report" and loop is not with_a_named_loop:
+            ckpt.report({"val_loss": 1.0})
+            assert_same(dict(load(ckpt.publish())["model"]), other.weights())
+    state = load(run)
+    assert_same([dict(state.get("train_model", state["model"])), dict(state["extra"]["critic"])], trained)
+    assert not any(module._load_state_dict_pre_hooks for module in (tiny.model, critic))
+
+
+def test_weights_that_a_loop_loads_as_its_update_are_saved(run):
+    tiny, other = Tiny(), Tiny(1)
+    with tiny.manager(run) as ckpt:
+        for _ in range(2):
+            tiny.step()
+            tiny.model.load_state_dict(other.weights())
+            ckpt.maybe_save()
+    assert_same(dict(load(run)["model"]), other.weights())

@@ -10,7 +10,7 @@ from support.exactness import assert_same
 from support.habits import Script, points
 from support.tiny import Tiny, steps
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 from tqdm import tqdm
 
 from ckptmgr import Run, load
@@ -104,3 +104,21 @@ def test_a_step_count_that_jumps_over_a_multiple(run, option, kept):
             ckpt.maybe_save()
     assert steps(run) == kept
     assert [event.step for event in Run(run).history if event.kind == "save"] == [6, 9, 12]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_weights_of_a_sampler_are_saved(run, tmp_path, in_place):
+    def train(run, epochs):
+        tiny, seen = Tiny(), []
+        sampler = WeightedRandomSampler(torch.ones(300), 8)
+        loader = DataLoader(range(300), 4, sampler=sampler)
+        with tiny.manager(run) as ckpt:
+            for epoch in ckpt.epochs(epochs):
+                for _, batch in ckpt.batches(loader):
+                    tiny.step()
+                    seen.append(batch.tolist())
+                sampler.weights = sampler.weights if in_place else sampler.weights.clone()
+                sampler.weights[3 * epoch + 1] = 500
+        return seen
+
+    assert train(run, 2) + train(run, 4) == train(tmp_path / "whole", 4)

@@ -148,7 +148,7 @@ def test_kills_at_random_moments(api, tmp_path, start, uninterrupted, kills):
             assert_sound(run)
             assert max(steps(run), default=0) >= done
             done, kills = max(steps(run), default=0), kills - bool(code)
-        assert_recovers(api, run, expected, **options)
+        assert_recovers(api, run, expected, allow_changes="seed", **options)  # it may have finished under another
         if not kills:
             break
 

@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -160,6 +161,7 @@ class Child:
 
     def _main(self, function):
         os.setpgid(0, 0)
+        forkserver._forkserver._forkserver_pid = None  # that server is a child of the test's process
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
         with self._log.open("w") as file:
             os.dup2(file.fileno(), 2)
