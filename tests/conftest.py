@@ -15,7 +15,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 # The fork server preloads a script's imports. Here the script is pytest, so each worker would import torch anew.
-multiprocessing.set_forkserver_preload(["ckptmgr.manager.loop", "lightning", "torchdata.stateful_dataloader"])
+multiprocessing.set_forkserver_preload(["ckptmgr.adapters.loop.manager", "lightning", "torchdata.stateful_dataloader"])
 
 
 @pytest.fixture(autouse=True)

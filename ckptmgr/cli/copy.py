@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, store_at
 from ckptmgr.cli.sources import chosen
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
@@ -69,11 +69,15 @@ def copy(
         counts = {"checkpoints": len(copied.checkpoints), "files": len(sizes), "size": size}
         print_json({"path": str(target), **counts, "problems": copied.damage})
     else:
-        what = [words.counted(len(copied.checkpoints), "checkpoint")] if found else []
-        what += [words.counted(len(plain), "release") if what else words.counted(len(sizes), "file")] if plain else []
+        what = [formatting.counted(len(copied.checkpoints), "checkpoint")] if found else []
+        what += (
+            [formatting.counted(len(plain), "release") if what else formatting.counted(len(sizes), "file")]
+            if plain
+            else []
+        )
         say(
-            f"Copied {' and '.join(what)} ({words.size(size)}) to ",
-            (words.place(target), "bold"),
+            f"Copied {' and '.join(what)} ({formatting.size(size)}) to ",
+            (formatting.place(target), "bold"),
             ", and read it back.",
         )
     raise typer.Exit(1 if copied.damage else 0)

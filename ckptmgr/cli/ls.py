@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import (
     AllowPickle,
     Json,
@@ -20,7 +20,7 @@ from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.pruning import keep_reasons, recorded_keep
-from ckptmgr.run.records import Standing
+from ckptmgr.run.records import RunSummary
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import LocalStore
@@ -91,9 +91,9 @@ def entry_of(checkpoint: Checkpoint, kept: list[str]) -> Entry:
     return _entry(manifest, str(checkpoint.store), kept) | stored
 
 
-def _entry(standing: Standing, path: str, kept: list[str]) -> Entry:
-    progress = {"step": standing.step, "epoch": standing.epoch, "metrics": standing.metrics}
-    return {**progress, "monitor": standing.monitor, "path": path, "kept": kept, "size": None, "created": None}
+def _entry(summary: RunSummary, path: str, kept: list[str]) -> Entry:
+    progress = {"step": summary.step, "epoch": summary.epoch, "metrics": summary.metrics}
+    return {**progress, "monitor": summary.monitor, "path": path, "kept": kept, "size": None, "created": None}
 
 
 def _entries(listing: Listing) -> list[Entry]:
@@ -107,8 +107,8 @@ def _entries(listing: Listing) -> list[Entry]:
 
 def _foreign_entries(source: Source) -> list[Entry]:
     best = source.open_best()
-    entries = [_entry(best.standing, best.location, ["best"])] if best and best is not source else []
-    return [*entries, _entry(source.standing, source.location, ["last", "best"] if best is source else ["last"])]
+    entries = [_entry(best.summary, best.location, ["best"])] if best and best is not source else []
+    return [*entries, _entry(source.summary, source.location, ["last", "best"] if best is source else ["last"])]
 
 
 def print_entries(entries: Sequence[Entry], metric: str | None, fates: Mapping[str, Styled] | None = None) -> None:
@@ -116,14 +116,14 @@ def print_entries(entries: Sequence[Entry], metric: str | None, fates: Mapping[s
 
     def row(entry: Entry) -> list[Styled]:
         style = next((style for reason, style in _STYLES.items() if reason in entry["kept"]), "")
-        score = words.number(float(entry["metrics"][metric])) if metric in entry["metrics"] else "-"
+        score = formatting.number(float(entry["metrics"][metric])) if metric in entry["metrics"] else "-"
         cells = [
-            words.base_name(entry["path"]),
+            formatting.base_name(entry["path"]),
             f"{entry['step']:,}",
             str(entry["epoch"]) if entry["epoch"] >= 0 else "-",
             *([score] if metric else []),
-            words.size(entry["size"]) if entry["size"] is not None else "-",
-            words.age(entry["created"]) if entry["created"] is not None else "-",
+            formatting.size(entry["size"]) if entry["size"] is not None else "-",
+            formatting.age(entry["created"]) if entry["created"] is not None else "-",
         ]
         fate = (fates or {}).get(entry["path"], (", ".join(entry["kept"]) or "-", style))
         return [*((cell, style) for cell in cells), fate]
@@ -139,13 +139,13 @@ def _print_run(timeline: Timeline, entries: list[Entry], asked: str | None) -> N
         say()
     if metric and len(line := timeline.scores(metric)[0]) > 1:
         values = list(line.values())
-        ends = f"  {words.number(values[0])} to {words.number(values[-1])}"
+        ends = f"  {formatting.number(values[0])} to {formatting.number(values[-1])}"
         best = listing.current[-1].manifest.best if listing.current and metric == timeline.monitor else None
-        peak = f", best {words.number(best.value)} at step {best.step:,}" if best else ""
-        say((metric, "bold"), "  ", (words.sparkline(values), "cyan"), ends, peak)
-    summary = [words.counted(len(entries), "checkpoint"), words.size(sum(entry["size"] for entry in entries))]
+        peak = f", best {formatting.number(best.value)} at step {best.step:,}" if best else ""
+        say((metric, "bold"), "  ", (formatting.sparkline(values), "cyan"), ends, peak)
+    summary = [formatting.counted(len(entries), "checkpoint"), formatting.size(sum(entry["size"] for entry in entries))]
     if listing.unfinished:
-        summary.append(words.counted(len(listing.unfinished), "unfinished save"))
+        summary.append(formatting.counted(len(listing.unfinished), "unfinished save"))
     fate = " Running, or killed." if listing.start else ""
     if ending := timeline.ending:
         fate = f" {_ENDINGS.get(ending.reason, f'Ended ({ending.reason})')} at step {ending.step:,}."

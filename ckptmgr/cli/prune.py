@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import Json, RunArgument, Storage, read_run, store_at
 from ckptmgr.cli.ls import entry_of, print_entries
 from ckptmgr.cli.terminal import Styled, complain, print_json, progress_bar, say
@@ -66,13 +66,13 @@ def _print_report(plan: Pruning, dry_run: bool) -> None:
     going = []
     if plan.doomed:
         total = sum(item.manifest.size for item in plan.doomed)
-        going.append(f"{words.counted(len(plan.doomed), 'checkpoint')} ({words.size(total)})")
+        going.append(f"{formatting.counted(len(plan.doomed), 'checkpoint')} ({formatting.size(total)})")
     if plan.debris:
-        going.append(words.counted(len(plan.debris), "unfinished save"))
+        going.append(formatting.counted(len(plan.debris), "unfinished save"))
     say(f"{'Would delete' if dry_run else 'Deleted'} {' and '.join(going)}." if going else "Nothing to delete.")
     if plan.keep is None:
         say("This run has no keep rules on record. To thin it out, give --keep-last.")
     if plan.in_flight:
         say(f"Left {', '.join(plan.in_flight)}, which a trainer may still be writing. The next to start clears debris.")
     if aside := sum(item.set_aside for item in checkpoints) - sum(item.set_aside for item in plan.doomed):
-        say(f"Left {words.counted(aside, 'set-aside checkpoint')}, which --set-aside deletes.")
+        say(f"Left {formatting.counted(aside, 'set-aside checkpoint')}, which --set-aside deletes.")

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import (
     AllowPickle,
     RunArgument,
@@ -69,7 +69,7 @@ def resume(
         directory, trusted = os.getcwd(), True
     else:
         launch = _runnable(
-            launch, words.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
+            launch, formatting.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
         )
         command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
 
@@ -80,7 +80,7 @@ def resume(
     if launch:
         process = launch.process or msgspec.UNSET
         redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, process=process, named=launch.named)
-    say(("  command    ", "dim"), words.command_line(command))
+    say(("  command    ", "dim"), formatting.command_line(command))
     say(("  directory  ", "dim"), directory)
     if dry_run:
         return
@@ -96,8 +96,10 @@ def _run_at(store: Store) -> Listing | None:
         return checkpoint
     listing = run_around(checkpoint)
     if listing and checkpoint != listing.last:
-        again = ["ckptmgr", "resume", words.place(listing.store), "--from", checkpoint.store.split()[1]]
-        raise OptionError(f"That is not its run's last checkpoint. To roll back to it: {words.command_line(again)}")
+        again = ["ckptmgr", "resume", formatting.place(listing.store), "--from", checkpoint.store.split()[1]]
+        raise OptionError(
+            f"That is not its run's last checkpoint. To roll back to it: {formatting.command_line(again)}"
+        )
     return listing
 
 
@@ -107,7 +109,7 @@ def _announce(listing: Listing) -> Redirect:
         if (ending := Timeline.read(listing).ending) and ending.reason == Ending.FINISHED:
             say("It has finished, and trains further only if its limit is raised.")
     else:
-        say("Starting ", (words.place(listing.store), "bold"), " again: it has no checkpoint yet.")
+        say("Starting ", (formatting.place(listing.store), "bold"), " again: it has no checkpoint yet.")
     return Redirect(run=listing.store.url)
 
 
@@ -144,7 +146,7 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
     _say_resuming(listing, checkpoint)
     same_run = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
     if later := [item for item in listing.current if not same_run or item.order > checkpoint.order]:
-        say(f"This sets aside {words.counted(len(later), 'later checkpoint')} and deletes none.")
+        say(f"This sets aside {formatting.counted(len(later), 'later checkpoint')} and deletes none.")
     return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
 
 
@@ -156,8 +158,8 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
             )
         if start:
             raise OptionError(f"--from is for ckptmgr's own runs. In place of {store}, give the file to resume from.")
-        name = (words.place(source.location), "bold")
-        say("Resuming from ", name, f", a {source.kind}, at {words.position(source.standing)}.")
+        name = (formatting.place(source.location), "bold")
+        say("Resuming from ", name, f", a {source.kind}, at {formatting.position(source.summary)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
     use(store, announce, storage, allow_pickle)
@@ -165,22 +167,24 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
 
 
 def _say_resuming(listing: Listing, checkpoint: Checkpoint) -> None:
-    where = f"{words.position(checkpoint.manifest)}, saved {words.age(checkpoint.manifest.created)} ago"
-    say("Resuming ", (words.place(listing.store), "bold"), f" from {where}.")
+    where = f"{formatting.position(checkpoint.manifest)}, saved {formatting.age(checkpoint.manifest.created)} ago"
+    say("Resuming ", (formatting.place(listing.store), "bold"), f" from {where}.")
 
 
 def _runnable(launch: Launch | None, typed: str) -> Launch:
     if launch is None or not launch.command:
         problem = "No command was recorded"
-    elif SECRET in redact_text(words.command_line(launch.command)):  # so what is shown is always all that is run
-        problem = f"A secret was left out of the recorded command ({words.command_line(launch.command)})"
+    elif SECRET in redact_text(formatting.command_line(launch.command)):  # so what is shown is always all that is run
+        problem = f"A secret was left out of the recorded command ({formatting.command_line(launch.command)})"
     elif unset := sorted({name for name in VARIABLE.findall(" ".join(launch.command)) if not os.environ.get(name)}):
         raise CheckpointError(
-            f"The recorded command ({words.command_line(launch.command)}) takes a secret from the environment. "
+            f"The recorded command ({formatting.command_line(launch.command)}) takes a secret from the environment. "
             f"Set {listed(unset)} again, or give the command to run: {typed} -- COMMAND"
         )
     elif not os.path.isdir(launch.directory):
-        problem = f"The command ({words.command_line(launch.command)}) ran in {launch.directory}, which is not here"
+        problem = (
+            f"The command ({formatting.command_line(launch.command)}) ran in {launch.directory}, which is not here"
+        )
     else:
         return launch
     raise CheckpointError(f"{problem}. Give the command to run: {typed} -- COMMAND")

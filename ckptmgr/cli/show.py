@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, parse_which, run_around, store_at
 from ckptmgr.cli.sources import use
 from ckptmgr.cli.terminal import Styled, print_json, say, table
@@ -54,7 +54,7 @@ def show(
 
 
 def _report(source: Source, with_tensors: bool) -> Report:
-    standing, parts = source.standing, tensors_by_part(source)
+    summary, parts = source.summary, tensors_by_part(source)
     seen: set[int] = set()
 
     def measure(tensors: dict[str, Stored]) -> Report:
@@ -68,8 +68,8 @@ def _report(source: Source, with_tensors: bool) -> Report:
         "path": source.location,
         "kind": source.kind,
         "resumable": source.resumable and not (source.checkpoint and source.checkpoint.diverged),
-        **{key: getattr(standing, key) for key in ("step", "epoch", "metrics", "monitor", "mode", "weights")},
-        "best": standing.best and {key: getattr(standing.best, key) for key in ("value", "step", "epoch")},
+        **{key: getattr(summary, key) for key in ("step", "epoch", "metrics", "monitor", "mode", "weights")},
+        "best": summary.best and {key: getattr(summary.best, key) for key in ("value", "step", "epoch")},
         **(_origin(source.checkpoint) if source.checkpoint else {}),
         "parts": {part: measure(tensors) for part, tensors in parts.items()},
         **settings(source),
@@ -103,11 +103,17 @@ def _origin(checkpoint: Checkpoint) -> Report:
 
 
 def _print_report(source: Source, report: Report) -> None:
-    say((words.place(source.location), "bold"))
+    say((formatting.place(source.location), "bold"))
     table(([(name, "dim"), fact] for name, fact in _facts(source, report).items() if fact), indent=2)
     say()
     rows: list[list[Styled]] = [
-        [part, f"{of['tensors']:,}", f"{of['elements']:,}", words.size(of["size"]), ", ".join(of["dtypes"]) or "shared"]
+        [
+            part,
+            f"{of['tensors']:,}",
+            f"{of['elements']:,}",
+            formatting.size(of["size"]),
+            ", ".join(of["dtypes"]) or "shared",
+        ]
         for part, of in report["parts"].items()
     ]
     table(rows, ["PART", "TENSORS", "ELEMENTS", "SIZE", "DTYPE"], right=(1, 2, 3), indent=2)
@@ -117,7 +123,7 @@ def _print_report(source: Source, report: Report) -> None:
             pairs = list(report[section].items() if section == "metadata" else dotted(report[section]))
             say()
             say((section.capitalize(), "bold"))
-            table(([(key, "dim"), words.value(value)] for key, value in pairs[:_MOST_SETTINGS]), indent=2)
+            table(([(key, "dim"), formatting.value(value)] for key, value in pairs[:_MOST_SETTINGS]), indent=2)
             if len(pairs) > _MOST_SETTINGS:
                 say((f"  and {len(pairs) - _MOST_SETTINGS:,} more, which --json has", "dim"))
     if "tensors" in report:
@@ -127,15 +133,15 @@ def _print_report(source: Source, report: Report) -> None:
 
 
 def _facts(source: Source, report: Report) -> dict[str, Styled]:
-    standing, best = source.standing, source.standing.best
-    scores = ", ".join(f"{name} {words.number(float(value))}" for name, value in standing.metrics.items())
-    finished = f", {words.counted(standing.epoch + 1, 'epoch')} done" if standing.epoch >= 0 else ""
+    summary, best = source.summary, source.summary.best
+    scores = ", ".join(f"{name} {formatting.number(float(value))}" for name, value in summary.metrics.items())
+    finished = f", {formatting.counted(summary.epoch + 1, 'epoch')} done" if summary.epoch >= 0 else ""
     facts: dict[str, Styled] = {
         "kind": source.kind + (", set aside" if report.get("set_aside") else ""),
         "resumes": ("yes", "green") if source.resumable else ("no: it holds weights only. Use init_from", "yellow"),
-        "progress": f"step {standing.step:,}{finished}" if source.resumable or standing.step else "",
-        "metrics": scores + (_SCORED.get(standing.weights, "") if scores else ""),
-        "best": f"{standing.monitor} {words.number(best.value)} at step {best.step:,}" if best else "",
+        "progress": f"step {summary.step:,}{finished}" if source.resumable or summary.step else "",
+        "metrics": scores + (_SCORED.get(summary.weights, "") if scores else ""),
+        "best": f"{summary.monitor} {formatting.number(best.value)} at step {best.step:,}" if best else "",
     }
     if source.checkpoint:
         if report["diverged"]:
@@ -147,10 +153,11 @@ def _facts(source: Source, report: Report) -> dict[str, Styled]:
             f"resumed at {steps}" if steps else "",
         ]
         facts |= {
-            "saved": f"{words.age(report['created'])} ago ({report['saved_for']}){ranks}, {words.size(report['size'])}",
+            "saved": f"{formatting.age(report['created'])} ago ({report['saved_for']}){ranks}, "
+            f"{formatting.size(report['size'])}",
             "digest": report["digest"],
-            "parent": words.base_name(report["parent_path"]) if report["parent_path"] else report["parent"] or "",
+            "parent": formatting.base_name(report["parent_path"]) if report["parent_path"] else report["parent"] or "",
             "lineage": "; ".join(filter(None, story)),
-            "command": words.command_line(report["launch"]["command"]) if report["launch"] else "",
+            "command": formatting.command_line(report["launch"]["command"]) if report["launch"] else "",
         }
     return facts

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import (
     AllowPickle,
     Json,
@@ -89,8 +89,8 @@ def _print_findings(findings: list[Finding], quick: bool) -> None:
         (
             [
                 ("DAMAGED", "bold red") if item.problems else ("ok", "green"),
-                words.place(item.store),
-                words.size(item.size) if item.size else "",
+                formatting.place(item.store),
+                formatting.size(item.size) if item.size else "",
             ]
             for item in findings
         ),
@@ -99,6 +99,6 @@ def _print_findings(findings: list[Finding], quick: bool) -> None:
     if damaged:
         say()
         for problem in (problem for item in damaged for problem in item.problems):
-            say(words.place(problem))
+            say(formatting.place(problem))
     else:
         say("No damage found" + (" in sizes and indexes. Contents were not read." if quick else "."))

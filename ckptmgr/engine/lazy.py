@@ -56,12 +56,12 @@ class LazyArray:
 
 
 Stored = Tensor | LazyTensor
-Request = tuple[LazyTensor, Box, Tensor]
+ReadRequest = tuple[LazyTensor, Box, Tensor]
 """Read this box of the stored tensor into this ordinary tensor of the box's size, casting to its dtype."""
 
 
 class Origin(Protocol):
-    def read(self, requests: Sequence[Request]) -> None: ...
+    def read(self, requests: Sequence[ReadRequest]) -> None: ...
 
 
 def fill(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
@@ -75,7 +75,7 @@ def fill(pairs: Iterable[tuple[Stored, Tensor]]) -> None:
 
 
 def read_boxes(requests: Iterable[tuple[Stored, Box, Tensor]]) -> None:
-    by_origin: dict[Origin, list[Request]] = defaultdict(list)
+    by_origin: dict[Origin, list[ReadRequest]] = defaultdict(list)
     for stored, box, target in requests:
         if not target.numel():
             continue
@@ -90,7 +90,7 @@ def read_boxes(requests: Iterable[tuple[Stored, Box, Tensor]]) -> None:
         origin.read(wanted)
 
 
-class Loader:
+class ReadBatch:
     """Turns lazy trees into real ones, whose tensors hold their values after one parallel `read`."""
 
     def __init__(self, *, to_devices: bool = False) -> None:
@@ -133,9 +133,9 @@ class Loader:
 
 def materialize(tree: Any) -> Any:
     """A copy of the tree with every lazy tensor read to the CPU."""
-    loader = Loader()
-    result = loader.tree(tree)
-    loader.read()
+    reads = ReadBatch()
+    result = reads.tree(tree)
+    reads.read()
     return result
 
 

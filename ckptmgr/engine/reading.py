@@ -12,7 +12,7 @@ import msgspec
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import LazyTensor, Request
+from ckptmgr.engine.lazy import LazyTensor, ReadRequest
 from ckptmgr.engine.shard import row_major
 from ckptmgr.engine.tensors import TORCH_DTYPES, as_tensor, copy_all, is_dense, move
 from ckptmgr.engine.tree import decode
@@ -111,7 +111,7 @@ class Reader:
         self.scratch, self._bytes_read = Scratch(), 0
         self._converting = threading.Lock()  # such copies have threads of their own, or a device that may take none
 
-    def read(self, requests: Sequence[Request]) -> None:
+    def read(self, requests: Sequence[ReadRequest]) -> None:
         # A disk is read a chunk at a time, which stays in the cache and faults few pages in. A request costs more.
         store = self.checkpoint.store
         is_local = isinstance(store, LocalStore)
@@ -128,7 +128,7 @@ class Reader:
         landers = min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS)
         pipeline(self._fetch, self._land, spans, makers=readers, users=landers, ahead=buffers)
 
-    def _locate(self, requests: Sequence[Request]) -> dict[str, list[_Need]]:
+    def _locate(self, requests: Sequence[ReadRequest]) -> dict[str, list[_Need]]:
         needs: dict[str, list[_Need]] = defaultdict(list)
         for stored, wanted, target in requests:
             shards, record = stored.key.shards, stored.key.record

@@ -21,7 +21,7 @@ Copy = Callable[[list[Tensor], list[Tensor]], None]
 _version_of = attrgetter("_version")
 
 
-class SpoiledError(CheckpointError):
+class InvalidSnapshotError(CheckpointError):
     """The snapshot does not hold the state at the call, and must not be written again."""
 
 
@@ -172,7 +172,7 @@ class Snapshot:
         """The shard, once it has been copied."""
         item.copied.wait()
         if self.spoiled:
-            raise SpoiledError(self.spoiled)
+            raise InvalidSnapshotError(self.spoiled)
         return item.shard
 
     def release(self, item: Staged) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import LazyTensor, Loader
+from ckptmgr.engine.lazy import LazyTensor, ReadBatch
 from ckptmgr.engine.tensors import ORDINARY
 from ckptmgr.engine.walk import NamedModules, Walker
 from ckptmgr.errors import MismatchError, OptionError, listed
@@ -168,15 +168,15 @@ class Weights:
             found["reshaped"] = [line for line in found["reshaped"] if line.split(" [")[0] not in buffers]
         refuse_misfits(found, where)
 
-    def request(self, stored: Mapping[str, Any], loader: Loader) -> dict[str, Any]:
-        """Point `loader` at the live tensors. The result, once read, is a state dict for `finish`."""
+    def request(self, stored: Mapping[str, Any], reads: ReadBatch) -> dict[str, Any]:
+        """Point `reads` at the live tensors. The result, once read, is a state dict for `finish`."""
         return {
-            name: loader.into(stored[name], value)
+            name: reads.into(stored[name], value)
             if _has_shape(value)
             and _has_shape(stored[name])
             and value.shape == stored[name].shape
             and not value.is_meta
-            else loader.tree(stored[name])
+            else reads.tree(stored[name])
             for name, value in self.live().items()
             if name in stored
         }
@@ -191,9 +191,9 @@ class Weights:
 
     def load(self, stored: Mapping[str, Any], where: str) -> None:
         self.check(stored, where)
-        loader = Loader()
-        state = self.request(stored, loader)
-        loader.read()
+        reads = ReadBatch()
+        state = self.request(stored, reads)
+        reads.read()
         self.finish(state)
 
     def _custom_loaders(self) -> list[str]:

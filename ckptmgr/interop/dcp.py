@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import LazyTensor, Request
+from ckptmgr.engine.lazy import LazyTensor, ReadRequest
 from ckptmgr.engine.tensors import TORCH_DTYPES, copy_all
 from ckptmgr.engine.tree import MAX_DEPTH
 from ckptmgr.errors import CheckpointError, DamagedError, FormatError, listed
@@ -70,15 +70,15 @@ class _Blobs:
         self._threads = threads
         self._latest: dict[_Blob, Tensor] = {}  # a large tensor is asked for box by box
 
-    def read(self, requests: Sequence[Request]) -> None:
-        wanted: dict[_Blob, list[Request]] = defaultdict(list)
+    def read(self, requests: Sequence[ReadRequest]) -> None:
+        wanted: dict[_Blob, list[ReadRequest]] = defaultdict(list)
         for request in requests:
             for blob in request[0].key:
                 if blob.box.overlap(request[1]):
                     wanted[blob].append(request)
         parallel_map(lambda job: self._copy(*job), wanted.items(), self._threads)
 
-    def _copy(self, blob: _Blob, requests: list[Request]) -> None:
+    def _copy(self, blob: _Blob, requests: list[ReadRequest]) -> None:
         chunk = self._latest.get(blob)
         chunk = blob.load().value if chunk is None else chunk
         if (

@@ -17,7 +17,7 @@ from ckptmgr.engine.sanitize import is_omitted
 from ckptmgr.errors import FormatError, listed
 from ckptmgr.interop.best import MAP
 from ckptmgr.interop.lightning_layout import HYPERPARAMETERS, to_lightning
-from ckptmgr.interop.luggage import LUGGAGE, pack
+from ckptmgr.interop.roundtrip import LUGGAGE, pack
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.schema import file_metadata, validate_checkpoint_metadata
@@ -55,11 +55,11 @@ def _is_empty(value: object) -> bool:
 
 def _best_keys(source: Source) -> dict[str, Any]:
     """LibreYOLO wants a number, of which more is better."""
-    standing, best = source.standing, source.standing.best
-    value = 0.0 if best is None else -best.value if standing.mode == "min" else best.value
+    summary, best = source.summary, source.summary.best
+    value = 0.0 if best is None else -best.value if summary.mode == "min" else best.value
     keys = {"best_metric_value": value, "best_metric": value, "best_epoch": best.epoch if best else 0}
-    named = {"best_metric_name": standing.monitor} if standing.monitor else {}
-    return {**keys, **named, **({"best_mAP50_95": value} if standing.monitor == MAP else {})}
+    named = {"best_metric_name": summary.monitor} if summary.monitor else {}
+    return {**keys, **named, **({"best_mAP50_95": value} if summary.monitor == MAP else {})}
 
 
 def lightning_file(source: Source) -> dict[str, Any]:

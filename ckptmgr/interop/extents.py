@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import LazyTensor, Request
+from ckptmgr.engine.lazy import LazyTensor, ReadRequest
 from ckptmgr.engine.tensors import as_tensor, copy_all
 from ckptmgr.errors import DamagedError
 from ckptmgr.interop.files import ForeignFile
@@ -46,7 +46,7 @@ class Extent(NamedTuple):
     within: Checked | None = None
 
 
-class _Copy(NamedTuple):
+class _ExtentRead(NamedTuple):
     first: int
     last: int
     extent: Extent
@@ -62,13 +62,13 @@ class Extents:
         self._file, self._scratch, self._check = file, scratch or Scratch(), check
         self._checking = threading.Lock()
 
-    def read(self, requests: Sequence[Request]) -> None:
+    def read(self, requests: Sequence[ReadRequest]) -> None:
         with self._checking:
             self._check()
         copies = sorted((copy for request in requests for copy in _copies(*request)), key=lambda copy: copy.first)
         parallel_map(self._read_in_turn, _jobs(copies), self._file.directory.threads)
 
-    def _read_in_turn(self, spans: list[list[_Copy]]) -> None:
+    def _read_in_turn(self, spans: list[list[_ExtentRead]]) -> None:
         with self._scratch.borrow(READ_BYTES + 2 * ALIGNMENT) as buffer:
             for span in spans:
                 self._read_span(span, buffer)
@@ -80,7 +80,7 @@ class Extents:
                 if stretch.crc != stretch.expected:
                     raise DamagedError(f"{self._file} does not match its checksums")
 
-    def _read_span(self, span: list[_Copy], buffer: memoryview) -> None:
+    def _read_span(self, span: list[_ExtentRead], buffer: memoryview) -> None:
         start, stop = span[0].first // ALIGNMENT * ALIGNMENT, max(copy.last for copy in span)
         data = memoryview(self._file.read(start, stop, buffer if stop - start <= len(buffer) - ALIGNMENT else None))
         sources = []
@@ -92,7 +92,7 @@ class Extents:
         copy_all([copy.target for copy in span], sources)
 
 
-def _copies(stored: LazyTensor, wanted: Box, target: Tensor) -> Iterator[_Copy]:
+def _copies(stored: LazyTensor, wanted: Box, target: Tensor) -> Iterator[_ExtentRead]:
     extent: Extent = stored.key
     width, strides = stored.dtype.itemsize, extent.strides
     # Rows of a transposed tensor interleave, so that cutting it would read the same bytes many times.
@@ -100,7 +100,7 @@ def _copies(stored: LazyTensor, wanted: Box, target: Tensor) -> Iterator[_Copy]:
     for box in wanted.cut(READ_BYTES // width) if outermost[0] == max(outermost) else [wanted]:
         first = extent.offset + width * sum(index * step for index, step in zip(box.start, strides, strict=True))
         region = target if box == wanted else target.detach()[box.within(wanted)]
-        yield _Copy(first, first + width * reach(box.size, strides), extent, stored.dtype, region)
+        yield _ExtentRead(first, first + width * reach(box.size, strides), extent, stored.dtype, region)
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -108,9 +108,9 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
 
 
-def _jobs(copies: list[_Copy]) -> list[list[list[_Copy]]]:
+def _jobs(copies: list[_ExtentRead]) -> list[list[list[_ExtentRead]]]:
     """Spans of copies that one read serves. Those under one checksum go to one thread, in order."""
-    jobs: list[list[list[_Copy]]] = []
+    jobs: list[list[list[_ExtentRead]]] = []
     for previous, copy in zip([None, *copies], copies, strict=False):
         if previous and copy.first - previous.last <= _GAP and copy.last - jobs[-1][-1][0].first <= READ_BYTES:
             jobs[-1][-1].append(copy)

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.errors import DamagedError, listed
 from ckptmgr.interop.best import ALIASES, Score, finite, stated_best
-from ckptmgr.interop.luggage import LUGGAGE, unpack
+from ckptmgr.interop.roundtrip import LUGGAGE, unpack
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import is_optimizer, plain_weights, set_optimizers, steps_taken, weights_in, whole
-from ckptmgr.run.records import Best, Standing
+from ckptmgr.run.records import Best, RunSummary
 from ckptmgr.schema import RELEASE_KEYS, TRAINING_KEYS, validate_checkpoint_metadata
 from ckptmgr.schema.reading import read_metadata
 
@@ -83,7 +83,7 @@ class FlatFile:
         source.tree["model"] = live or stored
         if average or live or (self._lost_live and "optimizer" in values):
             source.tree["ema"], source.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
-            source.standing = Standing(weights="ema")
+            source.summary = RunSummary(weights="ema")
 
     def _read_training(self) -> None:
         source = self.source
@@ -110,7 +110,7 @@ class FlatFile:
             epoch -= 1
         if step is None:  # LibreYOLO counts no steps, but it updates its average at each
             step = tree.get("ema_updates") or steps_taken(tree["optimizer"][0])
-        source.standing = replace(source.standing, step=step, epoch=-1 if epoch is None else epoch)
+        source.summary = replace(source.summary, step=step, epoch=-1 if epoch is None else epoch)
         if epoch is None:
             source.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
         elif not (self._is_libreyolo or is_imagenet or "is_ema_weights" in values):  # scripts differ in this
@@ -138,12 +138,12 @@ class FlatFile:
     def _read_best(self, monitor: str | None) -> None:
         source = self.source
         score, earned = stated_best(self._values, monitor), whole(self._values.get("best_epoch")) or 0
-        finished, steps = source.standing.epoch + 1, source.standing.step
+        finished, steps = source.summary.epoch + 1, source.summary.step
         later = None
         with suppress(DamagedError):
             later = self._beside(LAST) if source.best_lags and self._name == BEST else None
-        if later and later.standing.best and later.standing.best.epoch == finished:  # the score of these weights
-            score, earned = Score(later.standing.monitor or "", "max", later.standing.best.value), finished
+        if later and later.summary.best and later.summary.best.epoch == finished:  # the score of these weights
+            score, earned = Score(later.summary.monitor or "", "max", later.summary.best.value), finished
         if source.best_lags and earned != finished:
             source.remarks.append("Its best score is stale: it leaves out the file's own epoch.")
         if isinstance(score, str):
@@ -151,28 +151,28 @@ class FlatFile:
         if not isinstance(score, Score):
             return
         best = Best(score.value, steps * min(earned, finished) // max(finished, 1), earned, None)
-        source.standing = replace(source.standing, monitor=score.key, mode=score.mode, scored=True, best=best)
+        source.summary = replace(source.summary, monitor=score.key, mode=score.mode, scored=True, best=best)
         source.open_best = self._holder
         # Where steps are counted, scores need not come at the end of an epoch, and so the epoch proves nothing.
         by_epoch = earned and "global_step" not in self._values
         if earned == finished if by_epoch else self._name == BEST:
-            source.standing = replace(source.standing, metrics={score.key: score.value}, best=replace(best, step=steps))
+            source.summary = replace(source.summary, metrics={score.key: score.value}, best=replace(best, step=steps))
 
     def _holder(self) -> Source | None:
         source = self.source
-        best = source.standing.best
+        best = source.summary.best
         assert best is not None
         if source.holds_best:
             return source
         # In a file that lags, a `best.pt` of another epoch means that a better score was never written down.
         for name in (BEST,) if source.best_lags else (BEST, f"epoch_{best.epoch}.pt"):
             other = self._beside(name)
-            if other and other.standing.metrics == {source.standing.monitor: best.value}:
-                if other.standing.best and other.standing.best.epoch == best.epoch:
+            if other and other.summary.metrics == {source.summary.monitor: best.value}:
+                if other.summary.best and other.summary.best.epoch == best.epoch:
                     return other
-            elif other and source.best_lags and other.standing.epoch + 1 == best.epoch:
-                place = {"step": other.standing.step, "epoch": other.standing.epoch}
-                other.standing = replace(source.standing, metrics={source.standing.monitor: best.value}, **place)
+            elif other and source.best_lags and other.summary.epoch + 1 == best.epoch:
+                place = {"step": other.summary.step, "epoch": other.summary.epoch}
+                other.summary = replace(source.summary, metrics={source.summary.monitor: best.value}, **place)
                 return other
         return None
 

@@ -67,29 +67,29 @@ class Folder:
     def select(self, which: str | int) -> Source:
         if isinstance(which, int):
             sources = self.newest_first()
-            if found := next((source for source in sources if source.standing.step == which), None):
+            if found := next((source for source in sources if source.summary.step == which), None):
                 return found
-            steps = listed(sorted({source.standing.step for source in sources}, reverse=True))
+            steps = listed(sorted({source.summary.step for source in sources}, reverse=True))
             raise NotFoundError(f"{self.store} has no checkpoint at step {which}. It has steps {steps}.")
         last = self.last()
         if which == "last":
             return last
         # Where no score says better, the trainer's own choice stands.
-        if BEST in self.names and (not last.standing.best or last.best_lags):
+        if BEST in self.names and (not last.summary.best or last.best_lags):
             return self.open(BEST)
-        return last if which == "release" and not last.standing.best else best_of(last)
+        return last if which == "release" and not last.summary.best else best_of(last)
 
 
 def _recency(source: Source) -> tuple[int, ...]:
     """Of two files from one step, the one that is not the best may have been saved before the score was known."""
-    return source.resumable, source.standing.epoch, source.standing.step, source.holds_best
+    return source.resumable, source.summary.epoch, source.summary.step, source.holds_best
 
 
 def best_of(source: Source) -> Source:
-    best = source.standing.best
+    best = source.summary.best
     if best is None:
         raise NotFoundError(f"{source.location} records no best score. Choose 'last'.")
     if (holder := source.open_best()) is None:
-        score = f"{source.standing.monitor} {best.value:g}, epoch {best.epoch}"
+        score = f"{source.summary.monitor} {best.value:g}, epoch {best.epoch}"
         raise NotFoundError(f"The best weights of {source.location} ({score}) are not available. Choose 'last'.")
     return holder

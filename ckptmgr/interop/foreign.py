@@ -71,7 +71,7 @@ class Opener:
             if _RELEASED not in names:
                 raise DamagedError(f"{directory} is missing the weights that its {PROVENANCE} lists")
             source = self.file(file(_RELEASED))
-            source.standing = hub.released_standing(provenance)
+            source.summary = hub.released_summary(provenance)
             return source
         return None
 

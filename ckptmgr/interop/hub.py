@@ -15,7 +15,7 @@ from ckptmgr.interop.states import is_state_dict
 from ckptmgr.interop.torch_file import read_torch_file
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.provenance import METADATA, PROVENANCE, Fingerprint, Provenance, fingerprint
-from ckptmgr.run.records import Standing
+from ckptmgr.run.records import RunSummary
 from ckptmgr.schema.reading import read_metadata
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map
@@ -65,7 +65,7 @@ def hub_source(directory: Store, sizes: Sizes, entry: str, allow_pickle: bool) -
             raise DamagedError(f"{directory} is missing {METADATA}, which {PROVENANCE} lists")
         checker(file(METADATA), recorded[METADATA])()
         tree["metadata"] = from_json(file(METADATA).json(dict[str, Any]))
-    return Source(str(directory), "release", tree, released_standing(provenance))
+    return Source(str(directory), "release", tree, released_summary(provenance))
 
 
 def from_json(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -73,8 +73,8 @@ def from_json(metadata: dict[str, Any]) -> dict[str, Any]:
     return {**metadata, **read_metadata(metadata)} if "schema_version" in metadata else metadata
 
 
-def released_standing(provenance: Provenance) -> Standing:
-    return Standing(step=provenance.step, metrics=provenance.metric, monitor=next(iter(provenance.metric), None))
+def released_summary(provenance: Provenance) -> RunSummary:
+    return RunSummary(step=provenance.step, metrics=provenance.metric, monitor=next(iter(provenance.metric), None))
 
 
 def provenance_in(directory: Store, sizes: Sizes) -> Provenance | None:

@@ -24,7 +24,7 @@ def import_source(source: Source, writer: RunWriter) -> None:
 def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
     """Write all but the manifests, in the order to commit them in. These can be read, and are not yet the run's."""
     best_order, order = (writer.generation, 1), (writer.generation, 2)
-    best = source.standing.best
+    best = source.summary.best
     try:
         holder = source.open_best() if best else None
     except DamagedError as error:
@@ -33,10 +33,10 @@ def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
     if best and holder is None:
         log.warning(
             "The best weights of %s (%s %g) are not available. Publishing needs a better score, or a chosen step.",
-            *(source.location, source.standing.monitor, best.value),
+            *(source.location, source.summary.monitor, best.value),
         )
     if best and holder:
-        best = replace(best, step=holder.standing.step, order=order if holder is source else best_order)
+        best = replace(best, step=holder.summary.step, order=order if holder is source else best_order)
     elif best:
         best = replace(best, order=None)
     # The newest goes first: a kill in between then costs the best, and is not taken for a run that got no further.
@@ -50,7 +50,7 @@ def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
 
 
 def _stage(source: Source, writer: RunWriter, order: Order, best: Best | None) -> Checkpoint:
-    name = checkpoint_name(source.standing.step, order)
+    name = checkpoint_name(source.summary.step, order)
     directory, original = writer.store / name, source.checkpoint
     try:
         with reporting(f"copy {source.location} to {writer.store}"):
@@ -65,5 +65,5 @@ def _stage(source: Source, writer: RunWriter, order: Order, best: Best | None) -
     except Exception:
         writer.abandon(name)
         raise
-    manifest = writer.manifest(source.standing, name=name, order=order, reason=Reason.IMPORT, best=best, **stored)
+    manifest = writer.manifest(source.summary, name=name, order=order, reason=Reason.IMPORT, best=best, **stored)
     return Checkpoint(directory, manifest)

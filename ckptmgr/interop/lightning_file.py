@@ -11,11 +11,11 @@ from ckptmgr.errors import DamagedError
 from ckptmgr.interop.best import finite
 from ckptmgr.interop.flat_file import Beside
 from ckptmgr.interop.lightning_layout import VERSION, from_lightning
-from ckptmgr.interop.luggage import LUGGAGE, unpack
+from ckptmgr.interop.roundtrip import LUGGAGE, unpack
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import is_optimizer, plain_weights, set_optimizers, whole
 from ckptmgr.options import certain_direction
-from ckptmgr.run.records import Best, Mode, Standing
+from ckptmgr.run.records import Best, Mode, RunSummary
 
 
 def is_lightning(values: dict[Any, Any]) -> bool:
@@ -38,9 +38,9 @@ def lightning_source(
     if unpickled:
         tree["lightning"] = sanitize(tree["lightning"])
     step = whole(values.get("global_step")) or 0
-    standing = Standing(step=step, epoch=_finished_epochs(values) - 1, weights="ema" if "ema" in tree else "live")
+    summary = RunSummary(step=step, epoch=_finished_epochs(values) - 1, weights="ema" if "ema" in tree else "live")
     resumable = "optimizer" in tree
-    source = Source(location, f"Lightning {'checkpoint' if resumable else 'weights file'}", tree, standing, resumable)
+    source = Source(location, f"Lightning {'checkpoint' if resumable else 'weights file'}", tree, summary, resumable)
     if LUGGAGE in values:
         unpack(values[LUGGAGE], source)
     else:
@@ -70,23 +70,23 @@ def _inherit_best(source: Source, values: dict[str, Any], name: str, beside: Bes
     if not records:
         return
     key, mode, value, best_name = next((record for record in records if record[0] == monitor), records[0])
-    standing = source.standing
+    summary = source.summary
     named = {counter: int(number) for counter, number in re.findall(r"(epoch|step)=(\d{1,18})", best_name)}
-    best = Best(value, named.get("step", standing.step), named.get("epoch", whole(values.get("epoch")) or 0) + 1, None)
-    source.standing = replace(standing, monitor=key, mode=mode, scored=True, best=best)
-    if named["step"] == standing.step if "step" in named else name == best_name:
-        source.standing = replace(source.standing, metrics={key: value})
+    best = Best(value, named.get("step", summary.step), named.get("epoch", whole(values.get("epoch")) or 0) + 1, None)
+    source.summary = replace(summary, monitor=key, mode=mode, scored=True, best=best)
+    if named["step"] == summary.step if "step" in named else name == best_name:
+        source.summary = replace(source.summary, metrics={key: value})
 
     def open_best() -> Source | None:
         if source.holds_best:
             return source
         # A fixed name, such as `best.ckpt`, may since have been given to other weights.
         other = beside(best_name) if best_name.strip(".") else None
-        if other is None or other.standing.metrics != {key: value}:
+        if other is None or other.summary.metrics != {key: value}:
             return None
-        if other.standing.step == standing.step:
-            source.standing = other.standing
-        return source if other.standing.step == standing.step else other
+        if other.summary.step == summary.step:
+            source.summary = other.summary
+        return source if other.summary.step == summary.step else other
 
     source.open_best = open_best
 

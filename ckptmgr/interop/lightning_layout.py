@@ -8,7 +8,7 @@ import torch
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.interop.source import Source, Tree
-from ckptmgr.run.records import Standing
+from ckptmgr.run.records import RunSummary
 
 VERSION = "pytorch-lightning_version"
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -48,7 +48,7 @@ def to_lightning(source: Source, *, for_inference: bool = False, averaging: bool
     By default it is true if one wrote the source.
     """
     tree = source.tree
-    checkpoint = dict(tree.get("lightning") or _progress(source.standing))
+    checkpoint = dict(tree.get("lightning") or _progress(source.summary))
     scaler_owner, averaging_state = checkpoint.pop(_SCALER_OWNER, "MixedPrecision"), checkpoint.pop(_AVERAGING, None)
     if for_inference:
         return {**checkpoint, "state_dict": dict(source.scored_weights())}
@@ -64,14 +64,14 @@ def to_lightning(source: Source, *, for_inference: bool = False, averaging: bool
     return checkpoint
 
 
-def _progress(standing: Standing) -> dict[str, Any]:
+def _progress(summary: RunSummary) -> dict[str, Any]:
     """The counters of a trainer that has just finished an epoch, for a state that Lightning did not write."""
 
     def counted(total: int, current: int, *stages: str) -> dict[str, Any]:
         names = ("ready", *stages, "completed")
         return {"total": dict.fromkeys(names, total), "current": dict.fromkeys(names, current)}
 
-    epochs, steps = standing.epoch + 1, standing.step
+    epochs, steps = summary.epoch + 1, summary.step
     optimizer = {"step": counted(steps, 0), "zero_grad": counted(steps, 0, "started")}
     fit_loop = {
         "state_dict": {},

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ckptmgr.engine.announcing import announce_loading
 from ckptmgr.engine.lazy import materialize
+from ckptmgr.engine.load_hooks import announce_loading
 from ckptmgr.engine.weights import Weights
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.interop.resolve import SourceLike, use_source

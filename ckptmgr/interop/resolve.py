@@ -58,11 +58,11 @@ def store_of(source: SourceLike, storage_options: StorageOptions) -> Store:
 
 
 def _introduced(source: Source, monitor: str | None) -> Source:
-    standing = source.standing
-    if source.checkpoint is None and monitor and standing.monitor not in (None, monitor):
-        if standing.best:
-            source.remarks.append(f"Its best score is not inherited: it is of {standing.monitor}, not of {monitor}.")
-        source.standing = replace(standing, monitor=None, mode=None, scored=False, best=None)
+    summary = source.summary
+    if source.checkpoint is None and monitor and summary.monitor not in (None, monitor):
+        if summary.best:
+            source.remarks.append(f"Its best score is not inherited: it is of {summary.monitor}, not of {monitor}.")
+        source.summary = replace(summary, monitor=None, mode=None, scored=False, best=None)
     if source.remarks:
         log.warning("%s: %s", source.location, " ".join(source.remarks))
     return source
@@ -112,6 +112,6 @@ def _in_run(run: Listing, which: str | int, chances: int = 3) -> Iterator[Candid
 
 def _chosen_in(source: Source, which: str | int, name: str = "") -> Source:
     """A file that was named is the one to read, unless the best or a step was asked for in so many words."""
-    if isinstance(which, int) and which != source.standing.step:
-        raise NotFoundError(f"{source.location} is one checkpoint, at step {source.standing.step} and not {which}.")
-    return best_of(source) if which == "best" and source.standing.best and name != BEST else source
+    if isinstance(which, int) and which != source.summary.step:
+        raise NotFoundError(f"{source.location} is one checkpoint, at step {source.summary.step} and not {which}.")
+    return best_of(source) if which == "best" and source.summary.best and name != BEST else source

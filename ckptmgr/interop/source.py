@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from ckptmgr.run import Checkpoint
-from ckptmgr.run.records import Standing
+from ckptmgr.run.records import RunSummary
 
 
 class Tree(TypedDict, total=False):
@@ -55,7 +55,7 @@ class Source:
     kind: str
     """What it is, in a few words."""
     tree: Tree
-    standing: Standing = field(default_factory=Standing)
+    summary: RunSummary = field(default_factory=RunSummary)
     resumable: bool = False
     checkpoint: Checkpoint | None = None
     """Set for our own format."""
@@ -73,14 +73,14 @@ class Source:
     @property
     def holds_best(self) -> bool:
         """Whether these very weights have the best score."""
-        standing = self.standing
-        return standing.best is not None and standing.metrics.get(standing.monitor or "") == standing.best.value
+        summary = self.summary
+        return summary.best is not None and summary.metrics.get(summary.monitor or "") == summary.best.value
 
     def scored_weights(self) -> dict[str, Any]:
         """The set that was scored, or else the average."""
         if "scored" in self.tree:
             return self.tree["scored"]
-        return self.tree["ema"] if "ema" in self.tree and self.standing.weights == "ema" else self.tree["model"]
+        return self.tree["ema"] if "ema" in self.tree and self.summary.weights == "ema" else self.tree["model"]
 
     def released_weights(self) -> dict[str, Any]:
         return self.in_network(self.scored_weights())
@@ -91,21 +91,21 @@ class Source:
 
     def flat(self) -> dict[str, Any]:
         """The flat dict that `load` returns, with LibreYOLO's meanings."""
-        tree, standing, best = self.tree, self.standing, self.standing.best
+        tree, summary, best = self.tree, self.summary, self.summary.best
         live = self.in_network(tree["model"])
         flat = {**tree.get("carried", {}), **tree.get("metadata", {}), "model": live}
         if self.resumable:
             flat |= {
-                "epoch": standing.epoch,
-                "global_step": standing.step,
+                "epoch": summary.epoch,
+                "global_step": summary.step,
                 "optimizer": _one_or_many(tree.get("optimizer", [])),
                 "scheduler": _one_or_many(tree.get("scheduler", [])),
                 "scaler": tree.get("scaler"),
                 "config": tree.get("config"),
                 "loss": tree.get("loss"),
-                "best_metric_key": standing.monitor,
+                "best_metric_key": summary.monitor,
                 "best_metric_value": best.value if best else None,
-                "best_metric_mode": standing.mode,
+                "best_metric_mode": summary.mode,
                 "best_epoch": best.epoch if best else 0,
                 "is_ema_weights": "ema" in tree,
                 "rng_state": tree.get("rng_state"),

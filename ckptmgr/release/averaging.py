@@ -20,7 +20,7 @@ from ckptmgr.log import log
 from ckptmgr.release.precision import plain_floats, quant_manifest
 from ckptmgr.release.publishing import ancestor, release
 from ckptmgr.release.quantized import find_quantized
-from ckptmgr.release.request import DTypeLike, Files, Request
+from ckptmgr.release.request import DTypeLike, Files, ReleaseRequest
 from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.storage import Location, StorageOptions, Store
@@ -40,7 +40,7 @@ def average(
     progress: Progress | None = None,
 ) -> str:
     """Release the mean weights of a run's `best` or `last` so many checkpoints. The rest is as in `publish`."""
-    request = Request.parse(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
+    request = ReleaseRequest.parse(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
     count = last if best is None else best
     if (best is None) == (last is None) or type(count) is not int or count < 1:
         raise OptionError("Give either best or last, as the number of checkpoints to average: 1 or more.")
@@ -52,7 +52,7 @@ def average(
     tree.pop("ema", None)
     tree.pop("scored", None)
     tree["model"], tree["network"] = _mean_weights(sources, widen=request.dtype is not None), ""
-    where = f"The mean of steps {listed([source.standing.step for source in sources])} of {store}"
+    where = f"The mean of steps {listed([source.summary.step for source in sources])} of {store}"
     mean = Source(where, "average", tree, checkpoint=lead.checkpoint)
     return release(mean, request, [ancestor(source) for source in sources])
 
@@ -62,7 +62,7 @@ def _choose(store: Store, count: int, *, by_score: bool) -> list[Source]:
     if not (run.checkpoints or run.unreadable) and (folder := Folder.find(store, listing(store), Opener())):
         if by_score:
             raise OptionError(f"{store} is another trainer's run, which does not score each file. Average the last.")
-        return _first(count, [(item.standing.step, item) for item in folder.newest_first()], store, by_score=False)
+        return _first(count, [(item.summary.step, item) for item in folder.newest_first()], store, by_score=False)
     chosen = run.select("release" if by_score else "last").manifest  # fails if there is none, or the best is gone
     for problem in run.unreadable.values():
         log.warning("%s. Passing over it.", problem)
@@ -93,7 +93,7 @@ def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
     """Lazy means. With `widen` they stay in the dtype of the sum, so that a later cast is their only rounding."""
     sets = [source.released_weights() for source in sources]
     for source, weights in zip(sources[1:], sets[1:], strict=True):
-        refuse_misfits(misfits(weights, sets[0]), source.location, f"weights of step {sources[0].standing.step}")
+        refuse_misfits(misfits(weights, sets[0]), source.location, f"weights of step {sources[0].summary.step}")
     # Codes that never changed, as under adapters, need no averaging.
     codes = sorted(find_quantized(sets[0]).codes)
     if packed := [name for name in codes if name.endswith("weight_packed") or _varies([each[name] for each in sets])]:
@@ -129,11 +129,11 @@ def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
 class _Mean:
     """The origin of lazy tensors whose keys are the tensors to average."""
 
-    def read(self, requests: Sequence[lazy.Request]) -> None:
+    def read(self, requests: Sequence[lazy.ReadRequest]) -> None:
         for dtype in {_sum_dtype(mean.dtype) for mean, _, _ in requests}:
             self._read([request for request in requests if _sum_dtype(request[0].dtype) == dtype], dtype)
 
-    def _read(self, requests: Sequence[lazy.Request], dtype: torch.dtype) -> None:
+    def _read(self, requests: Sequence[lazy.ReadRequest], dtype: torch.dtype) -> None:
         volumes = [box.volume for _, box, _ in requests]
         term = torch.empty(sum(volumes), dtype=dtype)
         views = [view.view(box.size) for view, (_, box, _) in zip(term.split(volumes), requests, strict=True)]

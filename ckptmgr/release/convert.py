@@ -54,7 +54,7 @@ def convert(
         else:
             place = local.place_file if isinstance(target, LocalStore) else remote.place_file
             place(target, partial(_save, layout(opened)))
-        log.info("Converted %s, at step %d, to %s", opened.location, opened.standing.step, target)
+        log.info("Converted %s, at step %d, to %s", opened.location, opened.summary.step, target)
 
     with reporting(f"convert to {target}"):
         if ForeignFile.at(target) or (_is_used(target) if layout is None else target.list()):
@@ -72,7 +72,7 @@ def _with_metadata(source: Source, metadata: Mapping[str, Any]) -> Source:
 
     tree = source.tree.copy()
     tree["metadata"] = file_metadata(tree.get("metadata", {}), metadata)
-    changed = Source(source.location, source.kind, tree, source.standing, source.resumable, None, open_best)
+    changed = Source(source.location, source.kind, tree, source.summary, source.resumable, None, open_best)
     return changed
 
 

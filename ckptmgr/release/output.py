@@ -21,7 +21,7 @@ _BLOCK = 2 * CHUNK
 _BLOCKS = 5
 
 
-class Written(NamedTuple):
+class FileDigest(NamedTuple):
     fingerprint: Fingerprint
     blocks: list[str]
     """A fast hash of each block, for reading back in parallel."""
@@ -39,7 +39,7 @@ def open_file(store: Store | None, name: str) -> AbstractContextManager[Write]:
     return store.stream(name) if store else nullcontext(lambda _: None)
 
 
-def pump(produce: Producer, sink: Write) -> Written:
+def pump(produce: Producer, sink: Write) -> FileDigest:
     """Produce, hash and write at the same time, each on its own thread."""
     free: SimpleQueue[memoryview] = SimpleQueue()
     to_hash: SimpleQueue[memoryview] = SimpleQueue()
@@ -89,15 +89,15 @@ def pump(produce: Producer, sink: Write) -> Written:
         thread.join()
     if errors:
         raise errors[0]  # the first is the cause: torch.save turns a failed write into an error of its own
-    return Written(Fingerprint(size, sha256.hexdigest()), blocks)
+    return FileDigest(Fingerprint(size, sha256.hexdigest()), blocks)
 
 
-def write_file(store: Store | None, name: str, produce: Producer) -> Written:
+def write_file(store: Store | None, name: str, produce: Producer) -> FileDigest:
     with open_file(store, name) as sink:
         return pump(produce, sink)
 
 
-def read_back(store: Store, files: Mapping[str, Written]) -> None:
+def read_back(store: Store, files: Mapping[str, FileDigest]) -> None:
     sizes, scratch = store.list(), Scratch()
 
     def require(sound: bool, name: str) -> None:

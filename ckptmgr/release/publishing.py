@@ -19,7 +19,7 @@ from ckptmgr.release import formats, huggingface, local, precision, remote
 from ckptmgr.release.bundle import Bundle, provenance_in
 from ckptmgr.release.casting import Cast, CastOverflowError
 from ckptmgr.release.output import Producer, constant
-from ckptmgr.release.request import DEFAULT_SHARD_SIZE, DTypeLike, Files, Request
+from ckptmgr.release.request import DEFAULT_SHARD_SIZE, DTypeLike, Files, ReleaseRequest
 from ckptmgr.run.checkpoint import Progress
 from ckptmgr.run.history import STARTS
 from ckptmgr.run.listing import enclosing_checkpoint
@@ -50,7 +50,7 @@ def publish(
     A destination that ends in `.pt`, `.pth` or `.safetensors` is one file, and any other is a directory of
     safetensors. With none, they go to `release/` in the run: as `model.pt` if there is schema v1.0 metadata.
     """
-    request = Request.parse(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
+    request = ReleaseRequest.parse(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
 
     def action(opened: Source) -> str:
         return release(opened, request, [ancestor(opened)])
@@ -59,12 +59,12 @@ def publish(
 
 
 def ancestor(source: Source) -> Ancestor:
-    standing = source.standing
-    metric = {name: value for name, value in standing.metrics.items() if name == standing.monitor}
-    return Ancestor(step=standing.step, metric=metric, parent=source.checkpoint.digest if source.checkpoint else None)
+    summary = source.summary
+    metric = {name: value for name, value in summary.metrics.items() if name == summary.monitor}
+    return Ancestor(step=summary.step, metric=metric, parent=source.checkpoint.digest if source.checkpoint else None)
 
 
-def release(source: Source, request: Request, ancestors: list[Ancestor]) -> str:
+def release(source: Source, request: ReleaseRequest, ancestors: list[Ancestor]) -> str:
     """Release the weights of `source`, which are those of one ancestor or the mean of several."""
     draft = _Draft(source, request, ancestors)
     with reporting(f"publish to {draft.target}"):
@@ -84,7 +84,7 @@ def release(source: Source, request: Request, ancestors: list[Ancestor]) -> str:
 
 
 class _Draft:
-    def __init__(self, source: Source, request: Request, ancestors: list[Ancestor]) -> None:
+    def __init__(self, source: Source, request: ReleaseRequest, ancestors: list[Ancestor]) -> None:
         self.request, self.weights = request, source.released_weights()
         self.averaged = ancestors if len(ancestors) > 1 else []
         self.origin = Ancestor(step=ancestors[0].step, metric={}, parent=None) if self.averaged else ancestors[0]

@@ -7,7 +7,7 @@ import msgspec
 
 from ckptmgr.errors import InUseError, listed
 from ckptmgr.release.bundle import Bundle, is_whole, require_replaceable
-from ckptmgr.release.output import Producer, Written, read_back, write_file
+from ckptmgr.release.output import FileDigest, Producer, read_back, write_file
 from ckptmgr.run.provenance import PROVENANCE
 from ckptmgr.run.records import parse
 from ckptmgr.storage import Store, reporting
@@ -30,7 +30,7 @@ def place_file(target: Store, produce: Producer) -> None:
         aside.discard()
 
 
-def _upload_file(directory: Store, name: str, produce: Producer) -> Written:
+def _upload_file(directory: Store, name: str, produce: Producer) -> FileDigest:
     directory.create()
     try:
         read_back(directory, {name: (written := write_file(directory, name, produce))})
@@ -41,7 +41,7 @@ def _upload_file(directory: Store, name: str, produce: Producer) -> Written:
     return written
 
 
-def _replace(directory: Store, name: str, aside: Store, written: Written) -> None:
+def _replace(directory: Store, name: str, aside: Store, written: FileDigest) -> None:
     """A server may report a copy that it has not finished, so the file is read back, and otherwise sent from here."""
     try:
         directory.duplicate(name, aside)

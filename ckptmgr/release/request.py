@@ -27,7 +27,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Request:
+class ReleaseRequest:
     destination: Store | None
     dtype: torch.dtype | None
     max_shard_size: int | None
@@ -45,7 +45,7 @@ class Request:
         files: Files,
         storage_options: StorageOptions,
         progress: Progress | None,
-    ) -> Request:
+    ) -> ReleaseRequest:
         if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
             raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
         if metadata is not None and not isinstance(metadata, Mapping):

@@ -24,7 +24,7 @@ Order = tuple[Count, Count]
 Lineage = dict[int, int]
 """The history that led here: for each earlier generation, the last of its attempts that counts."""
 Mode = Literal["min", "max"]
-Weights = Literal["live", "ema", "scored", "final"]
+WeightSet = Literal["live", "ema", "scored", "final"]
 """The last two are stored as `scored`: what the script had in place for its score, or ended with unscored."""
 Number = float | Literal["nan", "inf", "-inf"]
 
@@ -81,14 +81,14 @@ class Best(msgspec.Struct, frozen=True):
     """None if it was inherited from a source that no longer held those weights."""
 
 
-class Standing(msgspec.Struct, frozen=True, kw_only=True):
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     """How far a run has come, and how well it has done."""
 
     step: Count = 0
     epoch: int = -1
     """The last finished epoch, counted from 0."""
     metrics: dict[str, Number] = {}
-    weights: Weights = "live"
+    weights: WeightSet = "live"
     """The set that `metrics` scored, which is the one to release."""
     monitor: str | None = None
     mode: Mode | None = None
@@ -97,7 +97,7 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True):
     best: Best | None = None
 
 
-class Manifest(Standing, frozen=True, kw_only=True):
+class Manifest(RunSummary, frozen=True, kw_only=True):
     format: int = FORMAT
     run: str
     name: FileName

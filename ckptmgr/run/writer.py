@@ -17,7 +17,7 @@ from ckptmgr.run.history import HISTORY, STARTS, HistoryWriter, numbered
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import Listing, is_original, order_in_name
 from ckptmgr.run.marks import CLAIM, NOTICE, Mark, mark_name, newest_mark
-from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, Standing, Start, seal, unseal
+from ckptmgr.run.records import FILES, MANIFEST, File, Manifest, Order, RunSummary, Start, seal, unseal
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import TEMPORARY
 
@@ -146,12 +146,12 @@ class RunWriter:
         except Exception:
             self._chores.append(chore)
 
-    def manifest(self, standing: Standing, **fields: Any) -> Manifest:
+    def manifest(self, summary: RunSummary, **fields: Any) -> Manifest:
         """A manifest for the next checkpoint of this writer."""
         start = self.start
         parent = self.kept[-1].digest if self.kept else start.parent
         line = {"run": start.run, "lineage": start.lineage, "requests": start.requests, "parent": parent}
-        known = {name: getattr(standing, name) for name in Standing.__struct_fields__}
+        known = {name: getattr(summary, name) for name in RunSummary.__struct_fields__}
         return Manifest(**{**known, **line, "created": time.time(), **fields})
 
     def commit(self, manifest: Manifest) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import Loader
+from ckptmgr.engine.lazy import ReadBatch
 from ckptmgr.engine.tensors import copy_with_torch, is_distributed, local, on_huge_pages
 from ckptmgr.engine.weights import Weights, misfits, refuse_misfits
 from ckptmgr.errors import CheckpointError, MismatchError, OptionError
@@ -194,19 +194,19 @@ class EMA:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes `state_dict()`, or what `ckptmgr.load` returns."""
-        loader = Loader()
+        reads = ReadBatch()
         self.check(state["ema"], "The state")
-        self.request(state["ema"], loader)
-        loader.read()
+        self.request(state["ema"], reads)
+        reads.read()
         self.updates = int(state["ema_updates"])
 
     def check(self, stored: Mapping[str, Any], where: str) -> None:
         refuse_misfits({**misfits(stored, self._for_saving()), "unexpected": []}, where, "EMA")
 
-    def request(self, stored: Mapping[str, Any], loader: Loader) -> None:
+    def request(self, stored: Mapping[str, Any], reads: ReadBatch) -> None:
         self._announce_change()
         for name, average in zip(self._names, self._averages, strict=True):
-            loader.into(stored[name], average)
+            reads.into(stored[name], average)
 
     def close(self) -> None:
         self.before_change = self.before_update = None

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import Loader
+from ckptmgr.engine.lazy import ReadBatch
 from ckptmgr.engine.tree import type_name
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import OptionError
 from ckptmgr.training import rng, stateful
-from ckptmgr.training.cursor import is_stateful
+from ckptmgr.training.resumable_loader import is_stateful
 
 
 def check_kinds(extra: object) -> None:
@@ -39,8 +39,8 @@ def check_fit(key: str, value: Any, stored: Any, where: str) -> None:
         refuse_misfits({"reshaped": [key]}, where, "array in extra")
 
 
-def request(value: Any, stored: Any, loader: Loader) -> Any:
-    return loader.tree(stored, capture(value) if isinstance(value, nn.Module | Tensor) else None)
+def request(value: Any, stored: Any, reads: ReadBatch) -> Any:
+    return reads.tree(stored, capture(value) if isinstance(value, nn.Module | Tensor) else None)
 
 
 def restore(value: Any, state: Any) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import Loader
+from ckptmgr.engine.lazy import ReadBatch
 from ckptmgr.engine.weights import Weights, misfits, refuse_misfits, unwrapped
-from ckptmgr.run.records import Weights as WeightSet
+from ckptmgr.run.records import WeightSet
 
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 
@@ -138,8 +138,8 @@ class ForeignEMA:
     def check(self, stored: Mapping[str, Any], where: str) -> None:
         refuse_misfits({**misfits(stored, self._for_saving()), "unexpected": []}, where, "EMA")
 
-    def request(self, stored: Mapping[str, Any], loader: Loader) -> None:
-        self._weights.request(stored, loader)
+    def request(self, stored: Mapping[str, Any], reads: ReadBatch) -> None:
+        self._weights.request(stored, reads)
 
     def close(self) -> None:
         for hook in self._hooks:

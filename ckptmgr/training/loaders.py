@@ -14,10 +14,10 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ckptmgr.log import log
-from ckptmgr.training import borrowing, rng
+from ckptmgr.training import rank_rng, rng
 from ckptmgr.training.datasets import length as length
-from ckptmgr.training.draws import Draws, Indices
-from ckptmgr.training.script import Script
+from ckptmgr.training.rng_log import Indices, RngLog
+from ckptmgr.training.script_state import ScriptState
 from ckptmgr.training.worker_signals import starting_workers
 from ckptmgr.training.workers import InWorker, Workers, WorkerStates, drain
 
@@ -33,13 +33,13 @@ def _watched_iter(loader: Loader) -> Any:
         return _stock_iter(loader)
     if may_train := torch.is_grad_enabled():
         loaders.script.enter_loop()
-    carried = loaders.of(loader)
-    carried.passes += 1
-    if carried.passes.bit_count() == 1:  # ever more rarely, as a script may start a pass for each step
+    loader_state = loaders.of(loader)
+    loader_state.passes += 1
+    if loader_state.passes.bit_count() == 1:  # ever more rarely, as a script may start a pass for each step
         loaders.script.splits.note(loader, "training" if may_train else "validation")
-    iterator = carried.iterate(loader)
+    iterator = loader_state.iterate(loader)
     if may_train:
-        carried.unfollowed.add(iterator)
+        loader_state.unfollowed.add(iterator)
     return iterator
 
 
@@ -68,13 +68,13 @@ def _seeded_sampler(loader: Loader) -> Any:
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
-class Carried:
+class LoaderState:
     """One loader's share."""
 
     def __init__(self, loader: Loader) -> None:
         self.loader = weakref.ref(loader)
         self.generators = _generators(loader)
-        self._made = borrowing.fingerprints(self.generators)
+        self._made = rank_rng.fingerprints(self.generators)
         self.workers: Workers | None = None
         self.unfollowed: weakref.WeakSet[Any] = weakref.WeakSet()
         """Iterators that the script made itself."""
@@ -103,7 +103,7 @@ class Carried:
     def load(self, state: dict[str, Any]) -> None:
         """Workers that are running already are left as they are."""
         loader = self.loader()
-        taken = self.generators.keys() - borrowing.left_alone(state, self._made)
+        taken = self.generators.keys() - rank_rng.left_alone(state, self._made)
         rng.set_states({path: self.generators[path] for path in taken}, state.get("generators", {}))
         if loader is not None and "sampler_seed" in state and (sampler := _seeded_sampler(loader)) is not None:
             sampler.seed = state["sampler_seed"]
@@ -135,12 +135,12 @@ class Carried:
     def _start_workers(self, loader: Loader, indices: Indices | None, states: WorkerStates | None) -> Any:
         if self._awaited and self._birth:
             # They take the seed that their forerunners took, and the sampler then draws as if they had been there.
-            present = self._moment()
+            present = self._rng_snapshot()
             self._return_to(self._birth)
-            indices = indices or Indices(loader._index_sampler, Draws())
+            indices = indices or Indices(loader._index_sampler, RngLog())
             indices.before_first = lambda: self._return_to(present)
         elif loader.persistent_workers:
-            self._birth = self._moment()
+            self._birth = self._rng_snapshot()
         followed = indices is not None or loader.persistent_workers
         states = states or self._awaited or [{} for _ in range(loader.num_workers if followed else 0)]
         hooks = InWorker(loader.worker_init_fn, loader.collate_fn, states, lasting=loader.persistent_workers)
@@ -155,12 +155,12 @@ class Carried:
             Workers(states).attach(iterator)
         return iterator
 
-    def _moment(self) -> dict[str, Any]:
+    def _rng_snapshot(self) -> dict[str, Any]:
         return {"rng": rng.packed(), "generators": rng.get_states(self.generators)}
 
-    def _return_to(self, moment: dict[str, Any]) -> None:
-        rng.unpack(moment["rng"])
-        rng.set_states(self.generators, moment["generators"])
+    def _return_to(self, rng_snapshot: dict[str, Any]) -> None:
+        rng.unpack(rng_snapshot["rng"])
+        rng.set_states(self.generators, rng_snapshot["generators"])
 
     def settle(self) -> None:
         """Call when a pass is over, though it may not have reached its end."""
@@ -199,9 +199,9 @@ class Loaders:
 
     def __init__(self, **roots: object) -> None:
         """`roots` are searched for generators and data, before the script's variables are."""
-        self.script = Script(roots)
-        self.script.held.search()
-        self._carried: dict[str, Carried] = {}
+        self.script = ScriptState(roots)
+        self.script.generators.search()
+        self._states: dict[str, LoaderState] = {}
         self._pending: dict[str, dict[str, Any]] = {}
         self._existing: weakref.WeakKeyDictionary[Loader, dict[str, Any]] | None = None
 
@@ -210,35 +210,35 @@ class Loaders:
         DataLoader.__iter__ = _watched_iter  # type: ignore[method-assign]
 
     def unwatch(self) -> None:
-        self.script = Script({})  # its objects may hold the manager
+        self.script = ScriptState({})  # its objects may hold the manager
         _watching[:] = [reference for reference in _watching if reference() not in (self, None)]
         if not _watching and DataLoader.__iter__ is _watched_iter:
             DataLoader.__iter__ = _stock_iter  # type: ignore[method-assign]
 
-    def of(self, loader: Loader) -> Carried:
-        for carried in self._carried.values():
-            if carried.loader() is loader:
-                return carried
-        if len(self._carried) > _MAX_REMEMBERED:
-            self._carried = {key: item for key, item in self._carried.items() if item.loader() is not None}
+    def of(self, loader: Loader) -> LoaderState:
+        for loader_state in self._states.values():
+            if loader_state.loader() is loader:
+                return loader_state
+        if len(self._states) > _MAX_REMEMBERED:
+            self._states = {key: item for key, item in self._states.items() if item.loader() is not None}
         kinds = (type(loader.dataset).__name__, length(loader.dataset), type(loader.sampler).__name__)
         kind = " ".join(map(str, (*kinds, loader.batch_size, loader.drop_last)))
-        keys = (f"{kind} {number}" for number in range(len(self._carried) + 1))
-        key = next(key for key in keys if key not in self._carried or self._carried[key].loader() is None)
+        keys = (f"{kind} {number}" for number in range(len(self._states) + 1))
+        key = next(key for key in keys if key not in self._states or self._states[key].loader() is None)
         # One that a loader in use shares has been restored with that loader, and may have moved on since.
         shared = {
             id(item)
-            for other in self._carried.values()
+            for other in self._states.values()
             if other.loader() is not None
             for item in other.generators.values()
         }
-        shared.update(map(id, self.script.held.restored.values()))
-        carried = self._carried[key] = Carried(loader)
-        self.script.counters.follow(key, _parts(loader))
+        shared.update(map(id, self.script.generators.restored.values()))
+        loader_state = self._states[key] = LoaderState(loader)
+        self.script.data_state.follow(key, _parts(loader))
         if state := self._pending.pop(key, None):
-            own = {path: item for path, item in carried.generators.items() if id(item) not in shared}
-            carried.load(self._still_valid(state, loader, own))
-        return carried
+            own = {path: item for path, item in loader_state.generators.items() if id(item) not in shared}
+            loader_state.load(self._still_valid(state, loader, own))
+        return loader_state
 
     def _still_valid(self, state: dict[str, Any], loader: Loader, generators: dict[str, Any]) -> dict[str, Any]:
         """Leave alone what the loop has made or seeded anew since the resume, as it would have without one."""
@@ -260,13 +260,15 @@ class Loaders:
         return self._state() | self.script.state()
 
     def _state(self) -> dict[str, Any]:
-        return self._pending | {key: state for key, carried in self._carried.items() if (state := carried.state())}
+        return self._pending | {
+            key: state for key, loader_state in self._states.items() if (state := loader_state.state())
+        }
 
     def load(self, states: dict[str, Any]) -> None:
         self.script.load(states)
-        self._pending = {key: state for key, state in states.items() if key not in (*self._carried, *Script.KEYS)}
-        for key, carried in self._carried.items():
-            carried.load(states.get(key, {}))
+        self._pending = {key: state for key, state in states.items() if key not in (*self._states, *ScriptState.KEYS)}
+        for key, loader_state in self._states.items():
+            loader_state.load(states.get(key, {}))
 
     def note_existing(self) -> None:
         """Call at the top of the resumed loop, to tell the loaders that last from those that each epoch makes."""
@@ -278,12 +280,12 @@ class Loaders:
             self._existing = weakref.WeakKeyDictionary({item: rng.get_states(_generators(item)) for item in alive})
 
     def forget(self, loader: Loader) -> None:
-        self._carried = {key: item for key, item in self._carried.items() if item.loader() is not loader}
+        self._states = {key: item for key, item in self._states.items() if item.loader() is not loader}
         self.script.forget_loaders()
 
     def open_iterators(self) -> list[int]:
         """How far the script is into each pass that it has begun without a cursor, and has not finished."""
-        iterators = (iterator for carried in self._carried.values() for iterator in carried.unfollowed)
+        iterators = (iterator for loader_state in self._states.values() for iterator in loader_state.unfollowed)
         return sorted(item._num_yielded for item in iterators if 0 < item._num_yielded != length(item))
 
     def check_iterators(self, saved: list[int]) -> None:
@@ -294,10 +296,10 @@ class Loaders:
                 "A StatefulDataLoader that is saved with the run would go on."
             )
 
-    def moment(self) -> dict[str, Any]:
+    def rng_snapshot(self) -> dict[str, Any]:
         """All that decides what the data will be from here on."""
-        return {"rng": rng.capture(), "loaders": self._state() | self.script.moment()}
+        return {"rng": rng.capture(), "loaders": self._state() | self.script.rng_snapshot()}
 
-    def return_to(self, moment: dict[str, Any]) -> None:
-        self.load(moment["loaders"])
-        rng.restore(moment["rng"])
+    def return_to(self, rng_snapshot: dict[str, Any]) -> None:
+        self.load(rng_snapshot["loaders"])
+        rng.restore(rng_snapshot["rng"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ckptmgr.engine.lazy import LazyTensor, Loader, fill, map_children
+from ckptmgr.engine.lazy import LazyTensor, ReadBatch, fill, map_children
 from ckptmgr.engine.tensors import is_distributed
 from ckptmgr.engine.weights import refuse_misfits
 from ckptmgr.errors import MismatchError
@@ -20,7 +20,7 @@ EXECUTION = ("foreach", "fused", "capturable", "params", "param_names")
 """The keys of a parameter group that say how or on what this process computes, and so are never restored."""
 
 
-class Tracked:
+class TrackedOptimizer:
     """An optimizer, and the count of its steps."""
 
     def __init__(self, optimizer: Any, before_step: Callable[[], None]) -> None:
@@ -224,29 +224,29 @@ def _gradient(parameter: Any) -> Any:
 
 
 def request_state(
-    stored: Mapping[str, Any], likes: Mapping[int, tuple[Tensor, dict[str, Any]]] | None, loader: Loader
+    stored: Mapping[str, Any], likes: Mapping[int, tuple[Tensor, dict[str, Any]]] | None, reads: ReadBatch
 ) -> dict[str, Any]:
     """A real state dict for the positions in `likes`, or for all, laid out as their parameters are."""
 
     def request(value: Any, key: str, parameter: Any, present: Any) -> Any:
         if not isinstance(value, LazyTensor):
-            return loader.tree(value)
+            return reads.tree(value)
         if isinstance(present, Tensor) and present.shape == value.shape and present.dtype is value.dtype:
-            return loader.into(value, present)
+            return reads.into(value, present)
         if key == "step":
-            return loader.tree(value)
+            return reads.tree(value)
         # Lightning moves the model to its device only later, and the moments need not pass through host memory.
         awaits_move = parameter is not None and parameter.is_cpu and value.device != "cpu"
-        return loader.tree(value, None if awaits_move and not is_distributed(parameter) else parameter)
+        return reads.tree(value, None if awaits_move and not is_distributed(parameter) else parameter)
 
     state = {}
     for position, entry in stored["state"].items():
         if likes is None or not isinstance(position, int) or not isinstance(entry, dict):
-            state[position] = loader.tree(entry)
+            state[position] = reads.tree(entry)
         elif position in likes:
             parameter, present = likes[position]
             state[position] = {key: request(value, key, parameter, present.get(key)) for key, value in entry.items()}
-    return {**loader.tree({key: value for key, value in stored.items() if key != "state"}), "state": state}
+    return {**reads.tree({key: value for key, value in stored.items() if key != "state"}), "state": state}
 
 
 def _fitted(value: Any, parameter: Tensor, key: Any, cast: bool, on_device: bool) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.optimizers import TrackedOptimizer
 
 _PROGRESS = {
     *("last_epoch", "_step_count", "_last_lr", "_is_initial", "_get_lr_called_within_step", "base_lrs"),
@@ -59,7 +59,7 @@ def _bound_numbers(function: Any) -> dict[str, Any]:
 
 
 class Schedules:
-    def __init__(self, optimizers: Sequence[Tracked], schedulers: Sequence[Any]) -> None:
+    def __init__(self, optimizers: Sequence[TrackedOptimizer], schedulers: Sequence[Any]) -> None:
         self._optimizers, self._schedulers = optimizers, schedulers
         self._initial = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         # Only of torch's own can the settings be told from the progress once training has begun.
@@ -120,7 +120,7 @@ class Schedules:
                     scheduler.step(epochs)
                     scheduler.step_update(steps)
 
-    def _replay(self, tracked: Tracked, counts: Mapping[int, int]) -> None:
+    def _replay(self, tracked: TrackedOptimizer, counts: Mapping[int, int]) -> None:
         """Most schedules have no formula for a given step, so they are run from their start."""
         schedulers, key = [self._schedulers[i] for i in counts], (id(tracked), *counts.items())
         present = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
@@ -137,7 +137,7 @@ class Schedules:
             moved = {name for name in initial if name.endswith("lr") or repr(replayed[name]) != repr(initial[name])}
             _update(group, {name: replayed[name] for name in moved})
 
-    def _run(self, tracked: Tracked, counts: Mapping[int, int]) -> tuple[list[Any], list[dict[str, Any]]]:
+    def _run(self, tracked: TrackedOptimizer, counts: Mapping[int, int]) -> tuple[list[Any], list[dict[str, Any]]]:
         optimizer, groups = tracked.optimizer, copy.deepcopy(tracked.initial_groups)
         live, optimizer.param_groups = optimizer.param_groups, groups
         try:
@@ -202,7 +202,7 @@ def _update(group: dict[str, Any], values: Mapping[str, Any]) -> None:
             group[name] = copy.deepcopy(value)
 
 
-def _scale_added_groups(tracked: Tracked, schedulers: Iterable[Any], old: float) -> None:
+def _scale_added_groups(tracked: TrackedOptimizer, schedulers: Iterable[Any], old: float) -> None:
     """Those that training has added, as when layers are unfrozen, follow the first group's rate."""
     first, count = tracked.initial_groups[0], len(tracked.initial_groups)
     ratio = float(first.get("initial_lr", first["lr"])) / old if old else 1.0

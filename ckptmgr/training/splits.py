@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from ckptmgr.errors import MismatchError
 from ckptmgr.log import log
-from ckptmgr.training import borrowing, columns
+from ckptmgr.training import columns, rank_rng
 from ckptmgr.training.datasets import columns_in, names_samples, parts, rows_for_each
 from ckptmgr.training.search import Found, gives_items
 
@@ -73,7 +73,7 @@ class Splits:
         self._records: dict[str, _Record] = {}
         """By glance."""
         self._expected: _Stored | None = None
-        self._borrowed = self._has_heard = False
+        self._is_other_ranks = self._has_heard = False
         self._encoded: Any = None
         self.put_back: list[Any] = []
         """The columns that the last survey has overwritten."""
@@ -84,7 +84,7 @@ class Splits:
     def expect(self, state: Mapping[str, Any]) -> None:
         if state and not self._has_heard:
             self._expected = msgspec.msgpack.decode(state["records"].data, type=_Stored)
-            self._borrowed, self._has_heard = bool(state.get("borrowed")), True
+            self._is_other_ranks, self._has_heard = bool(state.get("borrowed")), True
 
     @property
     def is_expecting(self) -> bool:
@@ -155,7 +155,7 @@ class Splits:
             records = [record for record in self._records.values() if record.lasts or not record.superseded]
             lengths = {record.length for record in records if record.indices}
             others = [mark for mark, (_, length) in self._variables.items() if length in lengths]
-            stored = _Stored(records, self._seeding, borrowing.world_size(), others)
+            stored = _Stored(records, self._seeding, rank_rng.world_size(), others)
             if self._expected:  # saved again before the loop
                 stored = msgspec.structs.replace(self._expected, records=records + self._expected.records)
             encoded = np.frombuffer(bytearray(msgspec.msgpack.encode(stored)), np.uint8)
@@ -178,7 +178,7 @@ class Splits:
         is_other_data = any(record.role for record, _ in changed)
         if is_other_data and not self.allow_changes:
             is_other_data = has_workers or not self._restore(changed, stored)
-            if is_other_data and not self._borrowed:
+            if is_other_data and not self._is_other_ranks:
                 self._judge(changed, stored)
         if is_other_data:
             stored.seeding = self._seeding = self._own_seeding
@@ -242,7 +242,7 @@ class Splits:
         resized = [(record, column) for record, column in changed if len(column) != record.length]
         changed = [(record, column) for record, column in changed if record.role]
         if any(record.role for record, _ in resized):
-            if stored.world_size != borrowing.world_size() or not self._is_divided_otherwise(resized):
+            if stored.world_size != rank_rng.world_size() or not self._is_divided_otherwise(resized):
                 return
         elif _is_unrelated(changed):
             log.warning(

@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ckptmgr.log import log
-from ckptmgr.training.optimizers import Tracked
+from ckptmgr.training.optimizers import TrackedOptimizer
 
-_watchers: list[weakref.ref[Untracked]] = []
+_watchers: list[weakref.ref[UntrackedOptimizers]] = []
 
 
 @functools.cache
@@ -26,8 +26,8 @@ def _watch_all_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
-class Untracked:
-    def __init__(self, model: nn.Module, tracked: list[Tracked], others: Iterable[Any]) -> None:
+class UntrackedOptimizers:
+    def __init__(self, model: nn.Module, tracked: list[TrackedOptimizer], others: Iterable[Any]) -> None:
         """An optimizer is saved if one of the `tracked`, or of the `others`, is it or holds it."""
         self._model, self._tracked = model, tracked
         self._saved = [*(item.optimizer for item in tracked), *others]

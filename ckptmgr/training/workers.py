@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from ckptmgr.engine.tensors import content_hash
 from ckptmgr.training import rng
-from ckptmgr.training.counters import Counters
+from ckptmgr.training.data_state import DataState
 from ckptmgr.training.worker_signals import outlast_stop_signals
 
 WorkerStates = list[dict[str, Any]]
@@ -37,7 +37,7 @@ class InWorker:
         self, init: Callable[[int], None] | None, collate: Callable[[Any], Any], states: WorkerStates, *, lasting: bool
     ) -> None:
         self._init, self._collate, self._states, self._lasting = init, collate, states, lasting
-        self._counters: Counters | None = None
+        self._counters: DataState | None = None
         self._generators: dict[str, Any] = {}
         self._sent: dict[str, Any] = {}
 
@@ -54,7 +54,7 @@ class InWorker:
         rng.unpack(state)
         rng.set_states(self._generators, state)
         if self._lasting:
-            self._counters = Counters()
+            self._counters = DataState()
             self._counters.follow("", roots)
             self._counters.load(state.get("counters", {}))
 

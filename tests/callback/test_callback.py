@@ -91,7 +91,7 @@ def test_no_argument_is_needed(caplog):
 
 def test_a_restart_of_a_slurm_job_continues_its_run(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
-    monkeypatch.setattr("ckptmgr.manager.target.next_ordinal", lambda: 0)
+    monkeypatch.setattr("ckptmgr.core.spec.next_ordinal", lambda: 0)
     fit(LibreCheckpoint(), max_epochs=1)
     assert fit(LibreCheckpoint(), max_epochs=2).trained == [4, 5, 6, 7]
     monkeypatch.setenv("SLURM_JOB_ID", "78")

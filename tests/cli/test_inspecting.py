@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from support.cli import at, contents, flip, shard, train
 
 import ckptmgr
-from ckptmgr.cli import words
+from ckptmgr.cli import formatting
 from ckptmgr.cli.chart import draw
 from ckptmgr.run import Listing
 from ckptmgr.run.timeline import Timeline
@@ -141,7 +141,13 @@ def test_plot_writes_the_format_asked_for(cli, monkeypatch):
 
 
 def test_words():
-    assert [words.size(n) for n in (0, 999, 1000, 999_600, 4.2e9)] == ["0 B", "999 B", "1.0 kB", "1.0 MB", "4.2 GB"]
-    assert [words.number(x) for x in (0.91234, 3e-5, 12345.6)] == ["0.9123", "3e-05", "12346"]
-    assert words.sparkline([1, 1]) == "▄▄" and words.sparkline([-1e308, 1e308]) == "▁█"
-    assert len(words.sparkline(range(1000))) == 40
+    assert [formatting.size(n) for n in (0, 999, 1000, 999_600, 4.2e9)] == [
+        "0 B",
+        "999 B",
+        "1.0 kB",
+        "1.0 MB",
+        "4.2 GB",
+    ]
+    assert [formatting.number(x) for x in (0.91234, 3e-5, 12345.6)] == ["0.9123", "3e-05", "12346"]
+    assert formatting.sparkline([1, 1]) == "▄▄" and formatting.sparkline([-1e308, 1e308]) == "▁█"
+    assert len(formatting.sparkline(range(1000))) == 40

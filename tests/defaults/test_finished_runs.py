@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 from ckptmgr import EMA, LibreCheckpoint, Run, load
+from ckptmgr.core import trial
 from ckptmgr.errors import MismatchError, OptionError
-from ckptmgr.manager import trial
 
 
 @pytest.fixture

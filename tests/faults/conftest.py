@@ -3,7 +3,7 @@ import functools
 import pytest
 from support.faults import DRIVERS, Child, train
 
-from ckptmgr.manager import saver
+from ckptmgr.core import saver
 
 
 def pytest_collection_modifyitems(items):

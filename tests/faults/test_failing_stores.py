@@ -17,8 +17,8 @@ from support.faults import assert_alike, debris, intercepted, steps, train
 from support.training import Training, assert_holds
 
 from ckptmgr import CheckpointManager, Run, load
+from ckptmgr.core import lease, saver
 from ckptmgr.errors import StorageError, UnstorableError
-from ckptmgr.manager import claim, saver
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 STREAMED = {"frozen": True, "max_staging_bytes": 65536}
@@ -261,7 +261,7 @@ def test_a_stall_that_lasts_raises_and_the_process_ends(api, run, disk, start, o
 
 @pytest.mark.parametrize("stuck", ["history", "unlink"])
 def test_a_stall_after_the_last_commit_neither_hangs_nor_raises(api, run, disk, quick_stalls, monkeypatch, stuck):
-    monkeypatch.setattr(claim, "_HISTORY_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "_HISTORY_SECONDS", 0.05)
     disk.only = lambda operation, path: stuck in (operation, path.parent.name)
     train(api, run, on=schedule(at_9=disk.stall))
     assert Run(run).last.step == 9

@@ -104,9 +104,9 @@ def test_readers_mend_names_and_tasks(caplog):
 )
 def test_best_metric_aliases(keys, monitor, expected):
     values = training_dict(without=NO_BEST) | keys
-    standing = opened(save(values, "last.pt"), monitor=monitor).standing
-    assert (standing.best and (standing.monitor, standing.best.value)) == expected
-    assert standing.mode == (expected and ("min" if "loss" in expected[0] else "max"))
+    summary = opened(save(values, "last.pt"), monitor=monitor).summary
+    assert (summary.best and (summary.monitor, summary.best.value)) == expected
+    assert summary.mode == (expected and ("min" if "loss" in expected[0] else "max"))
 
 
 @pytest.fixture

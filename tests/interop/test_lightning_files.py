@@ -74,7 +74,7 @@ def test_the_layout_goes_both_ways_without_copying():
     assert tree["model"] is checkpoint["current_model_state"] and tree["ema"] is checkpoint["state_dict"]
     assert (tree["ema_updates"], tree["scaler"]["scale"]) == (3, 65536.0)
     assert not {"state_dict", "optimizer_states", "lr_schedulers", "MixedPrecision"} & tree["lightning"].keys()
-    source = Source("a", "", tree, opened("a.ckpt").standing, resumable=True)
+    source = Source("a", "", tree, opened("a.ckpt").summary, resumable=True)
     assert same(to_lightning(source), checkpoint)
     assert same(to_lightning(source, averaging=False)["state_dict"], checkpoint["current_model_state"])
     assert same(to_lightning(source, for_inference=True)["state_dict"], checkpoint["state_dict"])

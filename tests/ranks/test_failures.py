@@ -14,10 +14,10 @@ from support.parallel import Training, loop
 from support.ranks import Exited, before_shards, first, logged, needs_fork, on_ranks, run_ranks, steps
 
 from ckptmgr import Run, load
+from ckptmgr.core import lease
 from ckptmgr.engine import rendezvous
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.errors import RankError, StorageError, UnstorableError
-from ckptmgr.manager import claim
 
 pytestmark = needs_fork
 
@@ -191,7 +191,7 @@ def test_divergence_in_one_shard_marks_the_checkpoint(tmp_path):
 @pytest.mark.parametrize("name", ["run", "memory://run"])
 def test_ranks_that_do_not_share_the_directory_are_told(tmp_path, name):
     def work():
-        claim._VISIBLE_SECONDS = 0.1
+        lease._VISIBLE_SECONDS = 0.1
         (own := tmp_path / str(dist.get_rank() // 2)).mkdir(exist_ok=True)
         os.chdir(own)
         with pytest.raises(StorageError, match="All ranks must share the directory"):

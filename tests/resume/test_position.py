@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ckptmgr import LibreCheckpoint
-from ckptmgr.training import cursor
+from ckptmgr.training import resumable_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -111,7 +111,7 @@ def test_persistent_workers_with_state_of_their_own_are_said(tmp_path, train, ca
 
 @both
 def test_a_replay_shows_its_progress(tmp_path, train, caplog, monkeypatch):
-    monkeypatch.setattr(cursor, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(resumable_loader, "_PROGRESS_SECONDS", 0)
     seen = train(tmp_path, DataLoader(Stream(), 4), stop=2) + train(tmp_path, DataLoader(Stream(), 4))
     assert sorted(seen) == list(range(16))
     assert "Going back through the data: batch 2 of" in caplog.text

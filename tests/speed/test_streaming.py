@@ -84,14 +84,14 @@ def test_a_store_that_fails_lets_the_step_go_on(tmp_path, store):
 
 
 def test_a_store_that_stalls_lets_the_step_go_on(tmp_path, store, monkeypatch):
-    monkeypatch.setattr("ckptmgr.manager.saver._STALL_SECONDS", 0.5)
+    monkeypatch.setattr("ckptmgr.core.saver._STALL_SECONDS", 0.5)
     training, store.opens_for_waiters = Training(model=small_network(200)), False
     with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
         save_with_a_rest(training, manager)
         training.step()
         assert "stalled" in manager._core.saver.save.snapshot.spoiled
         store.gate.set()
-        monkeypatch.setattr("ckptmgr.manager.saver._STALL_SECONDS", 60)
+        monkeypatch.setattr("ckptmgr.core.saver._STALL_SECONDS", 60)
         expected = training.state()
         manager.save()
     assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [2]

@@ -6,8 +6,8 @@ import pytest
 from support.store_runs import Script, steps, until
 
 from ckptmgr import Run, load, publish
+from ckptmgr.core import saver
 from ckptmgr.errors import CheckpointError, StorageError
-from ckptmgr.manager import saver
 from ckptmgr.run import Listing
 from ckptmgr.storage import open_store
 

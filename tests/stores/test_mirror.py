@@ -6,13 +6,13 @@ import pytest
 from support.store_runs import steps, until
 
 from ckptmgr import Run
+from ckptmgr.core import mirror as mirror_module
+from ckptmgr.core.mirror import Mirror
 from ckptmgr.errors import DamagedError, InUseError, StorageError
-from ckptmgr.manager import mirror as mirror_module
-from ckptmgr.manager.mirror import Mirror
 from ckptmgr.run import Listing
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.listing import checkpoint_name
-from ckptmgr.run.records import Best, Event, File, Standing
+from ckptmgr.run.records import Best, Event, File, RunSummary
 from ckptmgr.run.writer import RunWriter, write_file_table
 from ckptmgr.storage import open_store
 
@@ -52,9 +52,9 @@ class Job:
             directory.write(file, data)
         table = write_file_table(directory, [File.of(*item) for item in contents.items()])
         self.best = Best(step, step, 1, order) if best else self.best
-        standing = Standing(step=step, best=self.best)
+        summary = RunSummary(step=step, best=self.best)
         fields = {"name": name, "order": order, "reason": "test", "size": 0, "files": table, "diverged": diverged}
-        checkpoint = self.writer.commit(self.writer.manifest(standing, **fields))
+        checkpoint = self.writer.commit(self.writer.manifest(summary, **fields))
         self.writer.history.add(Event(kind="save", order=order, created=0, step=step))
         self.mirror.offer(self.writer.kept)
         self.writer.prune(self.keep, self.mirror.pinned())

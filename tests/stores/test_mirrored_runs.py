@@ -6,8 +6,8 @@ import pytest
 from support.store_runs import Script, damage, steps, until
 
 from ckptmgr import Run, load, publish
+from ckptmgr.core import mirror
 from ckptmgr.errors import DamagedError, InUseError, OptionError, StorageError
-from ckptmgr.manager import mirror
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from support.store_runs import Script, steps
 from torch import nn
 
 from ckptmgr import CheckpointManager, Run, publish
+from ckptmgr.core import saver
 from ckptmgr.errors import InUseError, StorageError
-from ckptmgr.manager import saver
 from ckptmgr.run import Listing, marks, writer
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.marks import CLAIM, Mark
@@ -200,7 +200,7 @@ def test_a_checkpoint_waits_for_a_copy_or_sends_the_file_itself(server, tmp_path
         for step in range(4):
             ckpt.save(step)
             ckpt.wait()
-            ckpt._core.claim.drain_mirror()
+            ckpt._core.lease.drain_mirror()
     assert len(server.copies) == 2
     assert [(item.step, item.damage()) for item in Run(server.url).checkpoints] == [(2, []), (3, [])]
     assert Listing.read(open_store(server.url)).unfinished == []

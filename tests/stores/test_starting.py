@@ -15,9 +15,9 @@ from support.store_runs import Script, damage, steps, until
 from torch import nn
 
 from ckptmgr import CheckpointManager, LibreCheckpoint, Run, load
+from ckptmgr.core import checkpointer, lease
+from ckptmgr.core.mirror import Mirror
 from ckptmgr.errors import DamagedError, InUseError, MismatchError, NotFoundError, StorageError
-from ckptmgr.manager import claim, core
-from ckptmgr.manager.mirror import Mirror
 from ckptmgr.run import Checkpoint, Listing, writer
 from ckptmgr.run.marks import CLAIM, Mark
 from ckptmgr.run.verifying import verify_run
@@ -222,14 +222,17 @@ def test_a_starter_that_is_overtaken_again_and_again_gives_way(run, monkeypatch)
     live = Script(run, keep_last=1)
     with live.manager:
         live.save()
-        before(monkeypatch, claim.Claim, "_open", live.save, times=99)
+        before(monkeypatch, lease.RunLease, "_open", live.save, times=99)
         with pytest.raises(InUseError, match="changed while this trainer was starting"):
             enter(Script(run).manager)
         live.save()
     assert steps(run) == [5]
 
 
-MOMENTS = {"after the read": (core.Checkpointer, "begin", lambda *_: True), "at the claim": (Mark, "place", is_claim)}
+MOMENTS = {
+    "after the read": (checkpointer.Checkpointer, "begin", lambda *_: True),
+    "at the claim": (Mark, "place", is_claim),
+}
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -297,7 +300,7 @@ def test_a_manifest_that_lands_after_a_takeover_is_not_reported_as_safe(run, mon
         (open_store(run) / "step-00000002-1.2").create()
 
     before(monkeypatch, kind, "put", take_over, when=lambda _, name, *__: name == "manifest.json")
-    monkeypatch.setattr(core.StopSignals, "listen", lambda _: None)  # the takeover is on the writer's thread
+    monkeypatch.setattr(checkpointer.StopSignals, "listen", lambda _: None)  # the takeover is on the writer's thread
     with pytest.raises(InUseError, match="newer writer"), live.manager:
         live.save()
     with starter.manager:
@@ -371,7 +374,7 @@ def test_an_upload_between_the_fetch_and_the_claim_refuses_the_starter(run, tmp_
 @pytest.mark.usefixtures("no_locks")
 def test_ranks_that_do_not_share_the_directory_stop_nobody(tmp_path):
     def work():
-        claim._VISIBLE_SECONDS = 0.1
+        lease._VISIBLE_SECONDS = 0.1
         os.chdir(tmp_path / str(dist.get_rank()))
         with pytest.raises(StorageError, match="All ranks must share the directory"):
             CheckpointManager("run", model=nn.Linear(1, 1))

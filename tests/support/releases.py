@@ -11,7 +11,7 @@ from ckptmgr.engine.writing import write_tree
 from ckptmgr.run import Listing
 from ckptmgr.run.keep import improves
 from ckptmgr.run.listing import checkpoint_name
-from ckptmgr.run.records import Best, Standing
+from ckptmgr.run.records import Best, RunSummary
 from ckptmgr.run.writer import RunWriter, write_file_table
 from ckptmgr.storage import open_store
 
@@ -33,7 +33,7 @@ def make_run(location, *trees, losses=None, diverged=()):
         loss = losses[step - 1] if losses else None
         if loss is not None and improves(loss, best and best.value, "min"):
             best = Best(loss, step, step, order)
-        standing = Standing(
+        summary = RunSummary(
             step=step,
             metrics={} if loss is None else {"val_loss": loss},
             weights="ema" if "ema" in tree else "live",
@@ -43,7 +43,7 @@ def make_run(location, *trees, losses=None, diverged=()):
         files = write_tree(tree, writer.store / name).files
         stored = {"files": write_file_table(writer.store / name, files), "size": sum(file.size for file in files)}
         writer.commit(
-            writer.manifest(standing, name=name, order=order, reason="test", diverged=step in diverged, **stored)
+            writer.manifest(summary, name=name, order=order, reason="test", diverged=step in diverged, **stored)
         )
     writer.unlock()
     return str(location)

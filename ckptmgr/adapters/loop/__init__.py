@@ -1,0 +1,1 @@
+"""The adapter for a loop that the script writes itself."""
