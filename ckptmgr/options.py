@@ -3,14 +3,15 @@
 import difflib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from ckptmgr.errors import OptionError
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.records import Mode
+from ckptmgr.storage import Location, StorageOptions
 
 DEFAULT_MONITORS = ("metrics/mAP50-95", "val_loss", "val/loss")
 _DIRECTIONS: dict[Mode, str] = {
@@ -19,8 +20,35 @@ _DIRECTIONS: dict[Mode, str] = {
 }
 
 
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keyword arguments, for editors to complete and check."""
+
+    monitor: str | None
+    mode: Mode | None
+    every_epochs: int | None
+    every_steps: int | None
+    every_minutes: float | None
+    keep_last: int
+    keep_best: int
+    keep_every_steps: int | None
+    resume: Location | int
+    allow_changes: bool | str | Iterable[str] | None
+    init_from: Location | None
+    allow_pickle: bool
+    on_divergence: Literal["stop", "warn"]
+    metadata: Mapping[str, Any] | None
+    config: Any
+    max_staging_bytes: int | None
+    overlap: bool | None
+    retry_minutes: float
+    mirror: Location | None
+    storage_options: StorageOptions
+
+
 @dataclass(kw_only=True)
 class Options:
+    """The checked options. The types are as loose as OmegaConf needs them."""
+
     monitor: str | None = None
     mode: str | None = None
     every_epochs: int | None = 1
@@ -43,7 +71,13 @@ class Options:
     storage_options: Any = None
 
     @classmethod
-    def check_names(cls, given: dict[str, Any]) -> None:
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        """From keyword arguments, with a hint if one is misspelt."""
+        cls.check_names(given)
+        return cls(**given)
+
+    @classmethod
+    def check_names(cls, given: Mapping[str, Any]) -> None:
         known = [field.name for field in fields(cls)]
         for name in given.keys() - set(known):
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)

@@ -27,7 +27,7 @@ class Capture:
     def __init__(self, state: TrainingState, options: Options, channel: Channel) -> None:
         self._state, self._options, self._channel = state, options, channel
         self.scored, self.soundness = ScoredWeights(state, options.max_staging_bytes), Soundness()
-        self.is_warm = False
+        self.is_warm = self._is_watching = False
         self.default_weights: WeightSet = "live"
         """The set of the last snapshot to release, if no score says otherwise."""
         self._staging = Staging(channel, options.max_staging_bytes)
@@ -36,10 +36,17 @@ class Capture:
 
     def watch_for_divergence(self, excused: list[str] | None) -> None:
         """See `Soundness.start`."""
-        state = self._state
+        state, self._is_watching = self._state, True
         extra = {key: item.state_dict() for key, item in state.extra.items() if isinstance(item, nn.Module)}
         self.soundness.watch(state.extra)
         self.soundness.start(state.watched(state.weights.live(), extra), excused)
+
+    def start(self, excused: list[str] | None, *, is_loaded: bool) -> None:
+        """Without a load, the weights may have been trained by now, so what was excused at first stands."""
+        self.scored.forget_unless(None)
+        self.watch_for_divergence(sorted(self.soundness.excused) if self._is_watching and not is_loaded else excused)
+        if not is_loaded:
+            self.soundness.excuse_masks(self._state.weights.live())
 
     @collector_paused()
     def warm(self) -> None:
@@ -96,6 +103,6 @@ class Capture:
         while self._guarded:
             guard.release(self._guarded.pop())
 
-    def free(self) -> None:
+    def close(self) -> None:
         self.scored.forget_unless(None)
         self._staging = Staging(self._channel, self._options.max_staging_bytes)

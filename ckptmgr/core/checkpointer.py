@@ -1,475 +1,571 @@
-"""When to save and what to restore, for the manager and the callback alike."""
+"""What an adapter calls: each call is checked against the state, and handed to the part that does the work."""
 
 import shlex
-import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from torch import nn
 
+from ckptmgr.core import exit_code, settings
+from ckptmgr.core.adapter import Adapter, Counters
 from ckptmgr.core.capture import Capture
+from ckptmgr.core.completion import Completion
+from ckptmgr.core.context import Context
+from ckptmgr.core.coordinator import Coordinator
+from ckptmgr.core.extras import Extras
 from ckptmgr.core.lease import RunLease
+from ckptmgr.core.lifecycle import State, StateError
 from ckptmgr.core.metrics import BestTracker, as_number
+from ckptmgr.core.optimizers import Optimizers
+from ckptmgr.core.reporting import report_live_model
+from ckptmgr.core.restore import Restore
 from ckptmgr.core.resume_check import ResumeCheck
-from ckptmgr.core.saver import Save, Saver
-from ckptmgr.core.scored_weights import Changes, agreed
-from ckptmgr.core.spec import Target
+from ckptmgr.core.spec import ResumeRequest, RunSpec, Target
 from ckptmgr.core.stash import Stash
 from ckptmgr.core.state import TrainingState
+from ckptmgr.engine import load_hooks
+from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
-from ckptmgr.errors import CheckpointError, DivergedError, OptionError, RankError, StorageError, listed
-from ckptmgr.interop.source import Source, Tree
+from ckptmgr.engine.weights import Weights, unwrapped
+from ckptmgr.errors import CheckpointError
+from ckptmgr.interop.native import open_checkpoint
+from ckptmgr.interop.source import Tree
 from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.release import publish
-from ckptmgr.run.records import Best, Ending, Reason, WeightSet
-from ckptmgr.training import rank_rng, rng
-from ckptmgr.training.launchers import Launcher, requeue
-from ckptmgr.training.loaders import Loaders
-from ckptmgr.training.signals import StopSignals, overlook_dead_workers
+from ckptmgr.run import Checkpoint
+from ckptmgr.run.records import Best, Ending, Event, Reason, WeightSet
+from ckptmgr.schema import checked_metadata
+from ckptmgr.storage import Location, Store
+from ckptmgr.training.foreign_ema import ForeignEMA
+from ckptmgr.training.launchers import Launcher
+from ckptmgr.training.loaders import Loaders, is_ordinary
+from ckptmgr.training.optimizers import TrackedOptimizer
+from ckptmgr.training.resumable_loader import ResumableLoader
+from ckptmgr.training.schedules import Schedules
+from ckptmgr.training.signals import WARNING_SIGNAL, StopSignals
 
-_SLOW_STEP = 2.0
-"""Seconds. Beside such a step a wait for the other ranks costs nothing, and a stop cannot afford a second one."""
-
-
-def join_ranks(options: Options) -> Ranks:
-    # A rank that is retrying a write may keep the others waiting for its longest pause, and for the write itself.
-    return Ranks(write_timeout=options.retry_minutes * 60 + 180)
-
-
-def _held_elsewhere(names: list[tuple[str, ...]]) -> list[set[str]]:
-    stages = set(names)
-    everything = set().union(*stages)
-    rest = {stage: everything.difference(stage) for stage in stages}
-    return [rest[stage] for stage in names]
+_STARTED = (State.RESUMING, State.TRAINING)
 
 
-def _go_ahead(reports: list[tuple[int, bool, Changes]]) -> tuple[bool, set[str]]:
-    """The step names the checkpoint's directory, so ranks that disagree about it would write to different ones."""
-    if len(steps := {step for step, _, _ in reports}) > 1:
-        raise RankError(f"The ranks are at different steps ({listed(sorted(steps))}), and must all take the same.")
-    return all(room for _, room, _ in reports), agreed([changes for _, _, changes in reports])
+class Status(NamedTuple):
+    """How a run stands at one moment."""
 
-
-def _any_of_each(reports: list[tuple[bool, bool]]) -> list[bool]:
-    return list(map(any, zip(*reports, strict=True)))
+    store: Store
+    rank: int
+    world_size: int
+    parent: Checkpoint | None
+    """The checkpoint that was restored."""
+    last: Checkpoint | None
+    """The newest that is committed."""
+    saved_step: int
+    """That of the newest save, which may still be on its way."""
+    monitor: str | None
+    is_scored: bool
+    best: Best | None
+    best_path: str | None
+    signal: int
+    """The stop signal that this process has received, or 0."""
 
 
 class Checkpointer:
-    """Its owner keeps `step` and `epoch` up to date and tells it of each boundary. Every rank makes the same calls."""
+    """Saves and restores one run for one adapter. Every rank makes the same calls."""
 
     def __init__(
         self,
-        target: Target,
+        run: Location | Target,
+        adapter: Adapter,
+        model: nn.Module,
         options: Options,
-        metadata: dict[str, Any],
-        ranks: Ranks,
-        state: TrainingState,
-        loaders: Loaders,
-        complete: Callable[[Tree], Tree],
+        *,
+        ema: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        network: str = "",
+        loaders: Loaders | None = None,
+        requeue_signal: int | None = WARNING_SIGNAL,
     ) -> None:
-        """`complete` adds the owner's own state to the tree of each save."""
-        self.options, self.ranks, self.state, self._complete = options, ranks, state, complete
-        self.step, self.epoch = 0, -1
-        self.loss: Any = None
-        self.unsaved = False
-        """Whether training has gone on since the last save."""
-        self.closed = self.restored = self.steps_are_seen = False
-        self.declared_finished = False
-        self.stash: Stash | None = None
-        self.resume_check = ResumeCheck(target, state.model, options, ranks.training)
-        self.capture = Capture(state, options, ranks.training)
-        self._excused: list[str] | None = None
-        self.on_close: list[Callable[[], None]] = []
-        self.scores = BestTracker(options, ranks.training)
-        self.signals, self.loaders = StopSignals(), loaders
-        loaders.script.splits.allow_changes = options.allowed is True or "data" in (options.allowed or ())
-        self._constants = Tree(metadata=metadata, config=sanitize(options.config))
-        self._pending: Reason | None = None
-        self._refused_step: int | None = None
-        """The step of the newest save that a store in trouble kept from being captured."""
-        self._counted_step = self._stream = 0
-        self._resharded_between_passes = False
-        self._saved_at = time.monotonic()
-        self._launcher, self._requeued = Launcher(target.launch.command, speaks=not ranks.rank), False
-        self._ballot_is_stale = False
-        self.ended: Ending | None = None
-        self._recorded: tuple[Ending, int] | None = None
+        """Lock the run. `network` is the prefix of the weights to release."""
+        constants = Tree(metadata=checked_metadata(options.metadata), config=sanitize(options.config))
+        state = TrainingState(model, ema, network)
+        extras = Extras(state, extra)
+        target = run if isinstance(run, Target) else RunSpec(run or "").target(options)
+        self._loaders = loaders or Loaders(model=unwrapped(model), extra=state.extra)
+        self._loaders.script.splits.allow_changes = options.allowed is True or "data" in (options.allowed or ())
+        # A rank that is retrying a write may keep the others waiting for its longest pause, and for the write itself.
+        ranks = Ranks(write_timeout=options.retry_minutes * 60 + 180)
         try:
-            self.lease = RunLease(target, options, ranks.training)
+            self._context = context = Context(
+                adapter=adapter,
+                options=options,
+                ranks=ranks,
+                state=state,
+                extras=extras,
+                loaders=self._loaders,
+                capture=Capture(state, options, ranks.training),
+                check=(check := ResumeCheck(target, model, options, ranks.training)),
+                completion=Completion(check),
+                signals=StopSignals(requeue_signal),
+                launcher=Launcher(target.launch.command, speaks=not ranks.rank),
+                constants=constants,
+                lease=RunLease(target, options, ranks.training),
+            )
         except BaseException:
             ranks.close()
             raise
-        self.saver = Saver(self.lease, ranks.writing)
-        reference = weakref.ref(self)
-
-        def before_update() -> None:  # the optimizer must not keep a dropped manager, and so its lock, alive
-            if (alive := reference()) and alive.scores.pending:
-                alive._save_best_within_a_step()
-
-        def wait_for_copy() -> None:
-            if (alive := reference()) and alive.saver.save:
-                alive.saver.save.snapshot.wait_for_copy()
-
-        self.before_update, self._wait_for_copy = before_update, wait_for_copy
-
-    def restore[Result](self, check: Callable[[Source], object], read: Callable[[Source], Result]) -> Result | None:
-        """See `RunLease.restore`."""
-
-        def read_and_note(source: Source) -> Result:
-            loop = source.tree.get("loop", {})
-            self.scores.imported = (
-                loop.get("borrowed_best", True) or getattr(source.summary, "reason", "") == Reason.IMPORT
-            )
-            resharded = bool(loop) and getattr(source.summary, "world_size", 1) != self.ranks.size
-            self._resharded_between_passes = resharded and not rank_rng.is_within_a_pass(loop)
-            self._excused = None if resharded else loop.get("excused")
-            if resharded and self._stream:
-                rank_rng.branch(loop, self._stream)
-            return read(source)
-
-        self._excused = None
-        self._stream = rank_rng.own_stream(self.state.model, self.ranks.training)
-        self.state.elsewhere = self.ranks.training.exchange(tuple(self.state.weights.live()), _held_elsewhere)
-        result = self.lease.restore(check, read_and_note, self.state.initialise)
-        self.restored = True
-        if parent := self.lease.parent:
-            self.step, self.epoch, self.saver.last = parent.step, parent.epoch, parent
-        return result
+        self._state = State.OPEN
+        self._saves = Coordinator(context, BestTracker(options, ranks.training), Counters())
+        self._restore: Restore | None = None
+        """From a load that has found a checkpoint, until the next step."""
+        self._is_bound = self._has_trained = False
+        self._cleanup = [adapter.on_close]
 
     @property
-    def progress(self) -> tuple[int, int]:
-        return self.step, self.state.steps
+    def state(self) -> State:
+        return self._state
 
-    def check_settings(self, source: Source) -> set[str]:
-        return self.resume_check.check(source, self.scores.changes(source.summary))
-
-    def note_untrained(self) -> None:
-        """For a script that may save without a restore, by when its weights may have diverged."""
-        if self.lease.generation == 1:
-            self.capture.watch_for_divergence(None)
-            self._excused = sorted(self.capture.soundness.excused)
-
-    def begin(self) -> None:
-        """Call once the resume is known to fit, or before the first save."""
-        self.lease.begin(restored=self.restored)
-        if parent := self.lease.parent:
-            self.saver.best = best = self.scores.inherit(parent.manifest)
-            self.saver.best_path = self.lease.path_of(best.order) if best else None
-            if not self.ranks.rank:
-                log.info("Resuming %s from step %d.", self.lease.store, parent.step)
-                if self._resharded_between_passes:  # within a pass, its cursor tells
-                    log.warning(
-                        "Not bit for bit: the world size went from %d to %d. The data goes on with a new pass.",
-                        *(parent.manifest.world_size, self.ranks.size),
-                    )
-                if parent.manifest.reason == Reason.WITHIN_A_STEP:
-                    log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
-        if not self.ranks.rank:
-            self.resume_check.trial.note_start(self.lease.writer.start.run)
-        self.capture.watch_for_divergence(self._excused)
-        if not self.restored:
-            self.capture.soundness.excuse_masks(self.state.weights.live())
-        if self.state.ema:
-            self.state.ema.before_change, self.state.ema.before_update = self._wait_for_copy, self.before_update
-        self._counted_step, self._saved_at = self.step if self.restored else 0, time.monotonic()
-        self.signals.listen()
-        self._launcher.begin(self.signals.requeue_on)
-        self.loaders.watch()
-
-    def own_random_state(self, tree: Tree) -> dict[str, Any]:
-        """The state that this rank saved or, if the ranks have changed, a stream of its own."""
-        state, parent = tree.get("rng_state") or {}, self.lease.parent
-        resharded = parent and parent.manifest.world_size != self.ranks.size
-        return rng.branched(state, self._stream) if state and resharded and self._stream else state
-
-    def report(self, metrics: Mapping[str, Any], weights: WeightSet, *, validation: bool | None = None) -> None:
-        if not isinstance(metrics, Mapping):
-            raise OptionError(f"Metrics are a dict such as {{'val/loss': 0.3}}, not a {type(metrics).__name__}.")
-        self.scores.report(self.step, metrics, weights, validation=validation)
-        if "loss" in metrics:
-            self.loss = as_number("loss", metrics["loss"])
-
-    def step_boundary(self, *, last_of_epoch: bool = False) -> None:
-        """On an epoch's last batch, a save by count or clock and a stop are left to the end of the epoch."""
-        self.steps_are_seen = True
-        due = self._count_steps() and not last_of_epoch
-        self._boundary(
-            self._update_best(self.epoch + 2) if self.scores.pending else None, due=due, may_wait=last_of_epoch
+    @property
+    def status(self) -> Status:
+        lease, ranks, saver, tracker = self._context.lease, self._context.ranks, self._saves.saver, self._saves.tracker
+        newest = saver.save.summary if saver.save else lease.parent
+        return Status(
+            *(lease.store, ranks.rank, ranks.size, lease.parent, saver.last or lease.parent),
+            *(newest.step if newest else 0, tracker.monitor, tracker.scored, saver.best, saver.best_path),
+            self._context.signals.received,
         )
-        if not self.capture.is_warm:
-            self.loaders.script.look_again()
-            self.capture.warm()
 
-    def epoch_boundary(self, *, final: bool = False) -> None:
-        """`epoch` is the one that has just ended."""
-        self._count_steps()
-        if final or (self.options.every_epochs and (self.epoch + 1) % self.options.every_epochs == 0):
-            self._pending = Reason.END if final else Reason.EPOCH
-        self._boundary(self._update_best(self.epoch + 1), due=self._pending is not None, must=final)
-        self.require_monitor()
+    @property
+    def best_pending(self) -> bool:
+        """Whether the monitored metric has been reported since the last boundary."""
+        return self._saves.tracker.pending
 
-    def _count_steps(self) -> bool:
-        """Several optimizers may take a step each in one batch, so a multiple can be passed without being met."""
-        step, before, self._counted_step = self.step, self._counted_step, self.step
-        for every in (self.options.every_steps, self.options.keep_every_steps):
-            if every and step // every > before // every:
-                self._pending = Reason.STEP
-                return True
-        return False
+    @property
+    def declared_finished(self) -> bool:
+        """Whether `declare_finished` was called, now or before the checkpoint was saved."""
+        return self._context.completion.is_declared
 
-    def _update_best(self, epoch: int) -> Best | None:
-        self.ranks.meet()
-        if self.saver.save and self.saver.save.best:
-            self.scores.to_beat = self.ranks.training.lead(lambda: self.saver.score_to_beat)
-        followed = self.scores.monitor
-        best = self.scores.update(self.step, epoch)
-        if followed not in (None, self.scores.monitor):
-            self.ranks.training.together(self.saver.drain)
-            self.saver.best = self.saver.best_path = None
-        return best
+    @property
+    def updates(self) -> int:
+        """How often any optimizer has begun a step in this process."""
+        return self._context.state.updates
 
-    def _boundary(self, best: Best | None, *, due: bool, must: bool = False, may_wait: bool = False) -> None:
-        self.unsaved = True
-        saver, minutes = self.saver, self.options.every_minutes
-        overdue = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
-        wishes = [self.signals.received, saver.gave_up, overdue, saver.busy, saver.lost, bool(saver.flaws)]
-        urgent = self._launcher.lap(saver.seconds) > _SLOW_STEP or may_wait or bool(self.signals.received)
-        signal, gave_up, overdue_anywhere, busy, lost, diverged = self.ranks.vote(wishes, urgent=urgent)
-        self.capture.scored.forget_unless(self.step)
-        if self._ballot_is_stale:  # it was cast before the last save
-            overdue_anywhere, busy, lost, self._ballot_is_stale = False, True, False, False
-        if signal and may_wait:  # what follows the batches may not bear a resume that gives it none
-            self._secure(signal, best)
-            return
-        if signal:
-            self._stop(signal, best)
-        if gave_up:
-            raise saver.error()
-        if diverged and self.options.on_divergence == "stop":
-            self.flush(self._pending or Reason.STEP, best)
-            self.require_sound()
-            return
-        if not busy and (lost or overdue_anywhere):
-            self._pending = self._pending or (Reason.RETRY if lost else Reason.CLOCK)
-        if best or must or due or (self._pending and not busy and not may_wait):
-            self.save(self._pending or Reason.BEST, best=best, must=must)
-            self._launcher.lap(0)
+    @property
+    def weights(self) -> Weights:
+        """The model's, under names that carry no wrapper's prefix."""
+        return self._context.state.weights
 
-    def require_sound(self, *, unless_asked_for: bool = False) -> None:
-        """Call when all is committed. A script that has seen the divergence may have asked for one save of it."""
-        save = self.saver.save
-        excused = unless_asked_for and self.saver.diverged_saves == 1 and save and save.reason == Reason.REQUEST
-        if self.saver.flaws and self.options.on_divergence == "stop" and not excused:
-            last = self.saver.last
-            sound = last is not None and not last.diverged
-            safe = f"The newest sound checkpoint is at step {last.step}" if last and sound else "No checkpoint is sound"
-            self.end(Ending.DIVERGED)
-            raise DivergedError(
-                f"Training has diverged: step {self.step} has {self.saver.flaws}. {safe}. Change what caused it and "
-                f"start again{'' if sound else ' in another directory'}, or give on_divergence='warn' to train on."
+    @property
+    def loaders(self) -> Loaders:
+        return self._loaders
+
+    @property
+    def user_state(self) -> dict[str, Any]:
+        """The script's own values. They are saved if `extra` was given."""
+        return self._context.extras.values
+
+    def set_user_state(self, values: dict[str, Any]) -> None:
+        self._context.extras.values = values
+
+    def require(self, call: str, *states: State) -> None:
+        """Raise unless in one of `states`. An adapter uses this to have its own methods named in the error."""
+        if self._state not in states:
+            where = self._context.lease.store
+            raise StateError(
+                f"{call}() is not allowed in the state {self._state.name} of {where}: {self._state.value}."
             )
 
-    def stop_if_signalled(self, best: Best | None = None) -> None:
-        """A boundary for stops alone. It waits for every rank, so it is for the eve of something slow."""
-        self._launcher.lap(self.saver.seconds)
-        if signal := self.ranks.training.agree(self.signals.received, max):
-            self._stop(signal, best)
+    def bind(
+        self, optimizers: Optimizers, *, schedulers: list[Any] | None = None, wrapper: Any = None, **configs: Any
+    ) -> None:
+        """Hand over the optimizers, before or after `load`. A resume also compares each of the `configs`.
 
-    def _save_best_within_a_step(self) -> None:
-        if best := self._update_best(self.epoch + 2):
-            self.save(Reason.WITHIN_A_STEP, best=best)
-            self._pending, self.unsaved = Reason.STEP, True
+        `schedulers` take the place of those that were made first. `wrapper` is the DDP around the model.
+        """
+        self.require("bind", State.OPEN, State.LOADED)
+        context, state = self._context, self._context.state
+        state.schedules, state.scaler, state.data_parallel = (
+            optimizers._schedules,
+            optimizers.scaler,
+            wrapper or state.model,
+        )
+        state.schedulers = optimizers.schedulers if schedulers is None else schedulers
+        state.watch(optimizers._tracked, _weakly(self._before_update))
+        context.check.describe(state, **configs)
+        context.extras.watch_optimizers()
+        self._is_bound = True
+        if self._restore:
+            with self._overwriting(then=State.LOADED):
+                self._restore.apply(eager=False)
+        elif self._state is State.OPEN and context.lease.generation == 1:
+            context.capture.watch_for_divergence(None)  # the script may save without a load, when it has diverged
 
-    def save(self, reason: Reason, *, best: Best | None = None, must: bool = True) -> None:
-        """Capture the state and hand it to the writer. If the store is in trouble, the save may stay owed."""
-        began = time.perf_counter()
-        channel, saver, capture = self.ranks.training, self.saver, self.capture
-        self._pending, self._refused_step = reason, self.step
-        room = channel.together(lambda: saver.make_room(must=must or bool(best), best=bool(best)))
-        if self.stash and self.stash.progress != self.progress:
-            self.stash = None
-        weights = self.scores.scored_set(self.step, "ema" if self.state.has_average else "live")
-        room, moved = channel.agree(
-            (self.step, room, capture.scored.changes(self.step, weights, self.stash)), _go_ahead
-        )
-        if not room:
-            return
-        self.scores.to_beat = best.value if best else saver.best.value if saver.best else None
-        self._release_guards()
-        patience = saver.streaming_patience
-        snapshot = capture.snapshot(
-            self._tree_to_save, weights, moved, best=bool(best), torn=saver.torn, patience=patience
-        )
-        summary = self.scores.summary(self.step, self.epoch, capture.default_weights)
-        if moved:
-            summary = replace(summary, weights="final" if capture.scored.are_final else "scored")
-        events, self.scores.events = self.scores.events, []
-        if saver.lost and saver.save:
-            events = saver.save.events + events
-        save = Save(snapshot, summary, reason, best, began, events, capture.soundness.counts)
-        self._pending, self._refused_step, self.unsaved = None, None, False
-        self._saved_at, self._ballot_is_stale = time.monotonic(), self.ranks.size > 1
+    def rebind(self, optimizers: list[Any], schedulers: list[Any], *, repeats: bool = False) -> None:
+        """Training has replaced some of them. If a resume `repeats` that for the schedulers, it is no change."""
+        state, check = self._context.state, self._context.check
+        if [tracked.optimizer for tracked in state.optimizers] != optimizers:
+            state.watch(list(map(TrackedOptimizer, optimizers)), _weakly(self._before_update))
+            state.has_replaced_optimizers = True
+            check.note_classes(settings.describe(state.optimizers))
+        if state.schedulers != schedulers and not repeats:
+            check.note_classes(settings.as_text(Schedules([], schedulers).settings()))
+        state.schedulers = schedulers
+
+    def _before_update(self) -> None:
+        if self._saves.tracker.pending:
+            self._saves.save_best(within_a_step=True)
+
+    def set_length(self, epochs: int | None, steps: int | None = None) -> None:
+        """Say how long training is to be, which decides what a changed schedule or a finished run means."""
+        completion = self._context.completion
+        self._context.check.set_limits(epochs, steps)
+        if completion.length is None and self._is_bound and (restore := self._unmoved()):
+            restore.follow_length()
+        completion.length, completion.is_declared, self._saves.ended = (epochs, steps), False, None
+
+    def load(self, which: str | int | None = None, *, eager: bool = False) -> Checkpoint | None:
+        """Choose a checkpoint, verify it and put it in place. Returns None on a fresh run. `start` must follow.
+
+        With `eager`, gradients, data and random state are set at once too, for a loop that may never call `arrive`.
+        """
+        self.require("load", State.OPEN, State.LOADED, State.BROKEN, *_STARTED)
+        context, before, request = self._context, self._state, ResumeRequest.of_restore(which)
+        if is_rollback := context.lease.begun:
+            self._has_trained |= self._unmoved() is None
+            context.ranks.meet()
+            if which == "best" and before is State.TRAINING:
+                self._saves.save_best()
+            context.ranks.training.together(self._saves.saver.drain)
+            self._saves.release_guards()
+            if which in (None, "last") and not (self.status.last or context.adapter.counters() != Counters()):
+                return None
+        restore = Restore(context, is_bound=self._is_bound, is_rollback=is_rollback)
         try:
-            if snapshot.streaming:  # only the writer can make room
-                saver.submit(save)
-            capture.take(snapshot)
-            if not snapshot.streaming:
-                saver.submit(save)
-        finally:
-            save.stall = time.perf_counter() - began
-            save.taken.set()
-        if best and reason != Reason.RETRY and channel.agree(snapshot.streaming, any):
-            with suppress(StorageError):  # no copy is kept, so only now can a failed best be written again
-                self.wait()
+            with collector_paused(), self._overwriting(then=State.LOADED):
+                self._restore = restore if restore.read(request) else None
+                if is_rollback:
+                    context.loaders.rewind()
+                if self._restore and self._is_bound:
+                    restore.apply(eager=eager)
+        except BaseException:
+            self._state = State.BROKEN if restore.has_written else before
+            raise
+        return context.lease.parent
 
-    def _tree_to_save(self) -> Tree:
-        tree = self.tree()
-        tree["loop"] |= {"borrowed_best": self.scores.imported, "finished": self.declared_finished}
-        self.resume_check.complete(tree)
-        return tree
+    @contextmanager
+    def _overwriting(self, *, then: State) -> Iterator[None]:
+        self._state = State.BROKEN
+        with self._context.state.weights.unchanging():
+            yield
+        self._state = then
 
-    def tree(self) -> Tree:
-        """The state to resume from. Its tensors are the live ones."""
-        tree = self.state.tree()
-        tree["loop"] |= {"loaders": self.loaders.state(), "open_iterators": self.loaders.open_iterators()}
-        tree = self._complete(tree | self._constants | Tree(rng_state=rng.capture()))
-        if self.loss is not None:
-            tree["loss"] = float(self.loss)
-        return self.stash.apply(tree) if self.stash else tree
+    def _unmoved(self) -> Restore | None:
+        """The restore, for as long as the loop is at the checkpoint."""
+        restore = self._restore
+        return restore if restore and self._context.adapter.counters()[:2] == restore.at[:2] else None
 
-    def _release_guards(self) -> None:
-        if self.saver.save:
-            self.saver.save.snapshot.wait_for_copy()
-        self.capture.release_guards()
+    def note_data(self, data: Mapping[str, Any]) -> None:
+        """Name the loaders or datasets that this start trains on, so that the next trial can be told from a rerun."""
+        self._context.check.trial.note_data(data)
 
-    def save_now(self, reason: Reason, *, may_stop: bool) -> None:
-        """A save that was asked for. It judges what has been reported, and acts on a stop signal."""
-        best = self._update_best(self.epoch + 1)
-        if may_stop:
-            self.stop_if_signalled(best)
-        gave_up, had_diverged = self.ranks.training.agree((self.saver.gave_up, bool(self.saver.flaws)), _any_of_each)
-        if gave_up:
-            raise self.saver.error()
-        self._counted_step = self.step
-        self.save(reason, best=best)
-        if had_diverged and self.options.on_divergence == "stop":
-            self.wait()
-            self.require_sound()
-        self.require_monitor()
+    def check_trial(self, data: Mapping[str, Any], *, idle: bool = False) -> None:
+        """After `load`, refuse a start that would train nothing, unless it is the one that finished the run.
 
-    def save_best(self) -> None:
-        if self.scores.pending and (best := self._update_best(self.epoch + 1)):
-            self.save(Reason.BEST, best=best)
+        `data` is as for `note_data`. Give `idle` if the loop will train nothing, whatever its length.
+        """
+        if (restore := self._unmoved()) and not self._has_trained:
+            self._context.completion.review(restore.loop, restore.at, data, idle=idle)
 
-    def require_monitor(self, *, final: bool = False) -> None:
-        if complaint := self.scores.complaint(final=final):
-            self.flush(Reason.MONITOR)
-            raise OptionError(f"{complaint} The run is saved: correct the name and start it again.")
+    def start(self) -> None:
+        """Take the run over and record the start. From OPEN that needs an unused run."""
+        self.require("start", State.OPEN, State.LOADED)
+        context, state, restore, is_first = (
+            self._context,
+            self._context.state,
+            self._restore,
+            not self._context.lease.begun,
+        )
+        is_loaded = self._state is State.LOADED
+        context.lease.begin(restored=is_loaded)
+        self._saves.close()
+        tracker = restore.tracker if restore else self._saves.tracker
+        self._saves = saves = Coordinator(context, tracker, context.adapter.counters() if is_loaded else Counters())
+        if parent := context.lease.parent:
+            saves.saver.last, saves.saver.best = parent, tracker.inherit(parent.manifest)
+            saves.saver.best_path = context.lease.path_of(saves.saver.best.order) if saves.saver.best else None
+        context.capture.start(restore.excused if restore else None, is_loaded=is_loaded)
+        if state.ema:
+            state.ema.before_change, state.ema.before_update = (
+                _weakly(saves.wait_for_copy),
+                _weakly(self._before_update),
+            )
+        if not context.ranks.rank:
+            context.check.trial.note_start(context.lease.writer.start.run)
+            if restore:
+                restore.announce()
+        if is_first:
+            context.signals.listen()
+            context.launcher.begin(context.signals.requeue_on)
+            context.loaders.watch()
+            if not context.ranks.rank:
+                context.extras.warn_of_what_is_missing()
+        else:
+            context.completion.is_declared = False
+            context.ranks.vote([context.signals.received])  # the last votes were on what has been rolled back
+        exit_code.at_exit(_weakly(self._at_exit))
+        self._state = State.RESUMING if restore and not restore.is_eager else State.TRAINING
 
-    def flush(self, reason: Reason, best: Best | None = None) -> None:
-        """Make the present state durable."""
-        best = best or self._update_best(self.epoch + 1)
-        if best or self.unsaved or self._pending or self._is_lost():
-            self.save(reason, best=best)
-        self.wait()
+    def replay(self) -> None:
+        """After an eager load: the loop now runs code that the checkpoint has behind it. Reports are ignored."""
+        self.require("replay", *_STARTED)
+        self._state = State.RESUMING
 
-    def _is_lost(self) -> bool:
-        self.ranks.training.together(self.saver.drain)
-        return self.saver.lost
+    def keep_edits(self) -> None:
+        """After a rollback, let the optimizers' settings, the schedulers and `user_state` outlast the replay."""
+        if self._restore:
+            self._restore.keep_edits()
 
-    def wait(self) -> None:
-        channel, saver = self.ranks.training, self.saver
-        channel.together(saver.drain)
-        lost = saver.save if saver.lost else None
-        step = self._refused_step if self._refused_step is not None else lost.summary.step if lost else None
-        if step == self.step and not (lost and channel.agree(saver.torn, any)):  # the unsaved state is still here
-            self.save(self._pending or Reason.RETRY, best=lost.best if lost and lost.summary.step == step else None)
-            channel.together(saver.drain)
-        if saver.lost or self._refused_step is not None:
-            raise saver.error()
+    def undo(self) -> None:
+        """End a replay that did not lead to the checkpoint's position, and put everything back as `load` left it."""
+        self.require("undo", State.RESUMING)
+        with self._overwriting(then=State.TRAINING):
+            self._context.loaders.rewind()
+            if self._restore:
+                self._restore.undo(is_back=False)
 
-    def _secure(self, signal: int, best: Best | None) -> None:
-        """After this the launcher may kill the job."""
-        overlook_dead_workers()
-        self.signals.received = signal
-        self.unsaved = True
-        self.flush(Reason.SIGNAL, best)
-        self._requeue_after(signal)
+    def arrive(self, *, replayed: bool = False) -> None:
+        """The loop is back at the checkpoint's position. If it has `replayed` code, what that changed is undone."""
+        self.require("arrive", *_STARTED)
+        with self._overwriting(then=State.TRAINING):
+            if self._restore:
+                self._restore.arrive(replayed=replayed)
+        self._saves.stashed_weights = None
 
-    def _requeue_after(self, signal: int) -> None:
-        if signal == self.signals.requeue_on and not self._requeued:
-            self._requeued = True
-            self.ranks.training.lead(self.lease.drain_mirror)
-            self.ranks.training.lead(requeue)
+    def track(self, loader: Any) -> ResumableLoader:
+        """Wrap any iterable of batches, so that its position can be saved and returned to."""
+        if is_ordinary(loader):
+            self._context.extras.iterated.add(id(loader))
+        return ResumableLoader(loader, self._loaders, self._context.ranks.size)
 
-    def _stop(self, signal: int, best: Best | None) -> None:
-        self._secure(signal, best)
-        self.end(Ending.SIGNAL)
+    def _training(self, call: str) -> Counters:
+        if self._state is not State.TRAINING:
+            self.require(call)
+        at, restore = self._context.adapter.counters(), self._restore
+        if restore and at.step != restore.at.step:
+            if not restore.has_arrived:  # the loop drives itself
+                self._loaders.check_iterators(restore.loop.get("open_iterators", []))
+            self._restore = None
+        return at
+
+    def report(self, metrics: Mapping[str, Any], *, within_epoch: bool = False, hold: bool = True) -> None:
+        """Score the weights that the model holds now. Without `hold`, a save must follow before they change."""
+        if self._state is not State.RESUMING:
+            step = self._training("report").step
+            report_live_model(self._context, self._saves, step, metrics, within_epoch=within_epoch, hold=hold)
+            if "loss" in metrics:
+                self.note_loss(as_number("loss", metrics["loss"]))
+
+    def report_for(self, weights: WeightSet, metrics: Mapping[str, Any], *, validation: bool) -> None:
+        """Like `report`, for a framework that knows which weights were scored, and calls `hold_scored` itself."""
+        tracker = self._saves.tracker
+        tracker.report(self._training("report_for").step, metrics, weights, validation=validation)
+        if validation:  # one rank alone may have the metric
+            tracker.pending = self._context.ranks.training.agree(tracker.pending, any)
+
+    def hold_scored(self) -> None:
+        """Copy the parameters that are being scored, in case the script swaps others in before the save."""
+        self._context.capture.scored.hold(self._context.adapter.counters().step, "live", with_buffers=False)
+
+    def note_loss(self, loss: Any) -> None:
+        """The training loss to store with the next checkpoint: a number, or a tensor that nothing will change."""
+        self._context.state.loss = loss
+
+    def step_end(self, *, last_of_epoch: bool = False) -> None:
+        """A boundary after an optimizer step. On an epoch's last batch, a due save and a stop wait for `epoch_end`."""
+        step, saves = self._training("step_end").step, self._saves
+        due = saves.policy.count_steps(step) and not last_of_epoch
+        best = saves.update_best(within_epoch=True) if saves.tracker.pending else None
+        if saves.boundary(step, best, due=due, may_wait=last_of_epoch):
+            self._stop()
+        if not self._context.capture.is_warm:
+            self._loaders.script.look_again()
+            self._context.capture.warm()
+
+    def epoch_end(self, *, final: bool = False) -> None:
+        """A boundary after an epoch, which the counters already show as ended. The `final` one is always saved."""
+        at, saves = self._training("epoch_end"), self._saves
+        due = saves.policy.count_epoch(at, final=final)
+        if saves.boundary(at.step, saves.update_best(), due=due, must=final):
+            self._stop()
+        saves.require_monitor()
+
+    def stop_if_signalled(self) -> None:
+        """A boundary for stops alone, before something slow such as a validation. It waits for every rank."""
+        self._training("stop_if_signalled")
+        self._stop_if_signalled(None)
+
+    def _stop_if_signalled(self, best: Best | None) -> None:
+        self._context.launcher.lap(self._saves.saver.seconds)
+        if signal := self._context.ranks.training.agree(self._context.signals.received, max):
+            self._saves.save_for_signal(signal, best)
+            self._stop()
+
+    def _stop(self) -> None:
+        self._saves.ended = Ending.SIGNAL
         self.close()
 
-    def end(self, reason: Ending | None) -> None:
-        self.ended = reason
+    def hear_signals(self, hear: bool) -> None:
+        """`start` turns this on. While it is off, as after the loop, a stop signal acts as it would without us."""
+        (self._context.signals.listen if hear else self._context.signals.stop_listening)()
+
+    def save(self, *, may_stop: bool = True) -> None:
+        """Save now. If it `may_stop`, a stop signal is acted on too."""
+        self._training("save")
+        self._saves.stashed_weights, best = None, self._saves.update_best()
+        if may_stop:
+            self._stop_if_signalled(best)
+        self._saves.save_on_request(best)
+
+    def save_best(self) -> None:
+        """Save now if a report has earned a new best, for a loop that has no boundary before the weights change."""
+        self._training("save_best")
+        self._saves.save_best()
+
+    def save_final(self, weights: Mapping[str, Any]) -> None:
+        """Save the weights that training is about to end with, and that nothing has scored, as those to release."""
+        self._saves.tracker.withdraw()
+        self._context.capture.scored.hold_final(self._training("save_final").step, weights)
+        self._saves.save(Reason.END)
+        self._saves.wait()
+
+    def load_final(self) -> None:
+        """Give the model the weights of `save_final`, if the run has ended with such."""
+        if (last := self.status.last) and last.manifest.weights == "final":
+            self._context.state.initialise(open_checkpoint(last))
+
+    def stash(self, *, weights_only: bool = False) -> None:
+        """Until the next step, saves store the state as it is now. Stashed weights alone count only for `flush`."""
+        context, saves, budget = self._context, self._saves, self._context.options.max_staging_bytes
+        if not weights_only:
+            saves.stash, saves.policy.has_changed = Stash.of_all(context.tree(), saves.progress, budget), True
+        elif saves.stashed_weights is None or saves.stashed_weights.progress != saves.progress:
+            modules = {key: item.state_dict() for key, item in context.extras.modules.items()}
+            saves.stashed_weights = Stash(context.state.tree() | Tree(extra=modules), saves.progress, budget, ["extra"])
+
+    def drop_stash(self, *, weights_only: bool = False) -> None:
+        self._saves.stashed_weights = None
+        self._saves.stash = self._saves.stash if weights_only else None
+
+    def watch_loads(self, listener: Callable[[bool], None]) -> None:
+        """Call a method before the script loads weights into a saved module. Its argument: if by `load_weights`."""
+        load_hooks.listen([self._context.state.model, *self._context.extras.modules.values()], listener)
+        self._cleanup.append(partial(load_hooks.stop_listening, listener))
+
+    def wait(self) -> None:
+        """Return once everything saved is durable, or raise."""
+        if self._state is State.TRAINING:
+            self._saves.wait()
+
+    def flush(self) -> None:
+        """Save what is unsaved, and wait."""
+        context, saves, ema = self._context, self._saves, self._context.state.ema
+        if self._state is not State.TRAINING:
+            return
+        if isinstance(ema, ForeignEMA):
+            saves.policy.has_changed |= context.ranks.training.agree(ema.take_calibration(), any)
+        stash, saves.stash = saves.stash, saves.stash or saves.stashed_weights
+        try:
+            saves.flush(Reason.END)
+        finally:
+            saves.stash = stash
+
+    def require_monitor(self, *, final: bool = False) -> None:
+        """Raise if a validation, or at the `final` call any report, has gone by without the monitored metric."""
+        self._saves.require_monitor(final=final)
+
+    def require_result(self, *, closing: bool = False) -> None:
+        """After `flush`, raise if the run has diverged, or if this start has trained nothing and is another trial."""
+        if self._unmoved() and not self._has_trained:
+            self._context.completion.confirm()
+        self._saves.require_sound(unless_asked_for=closing)
+
+    def declare_finished(self) -> None:
+        """The script stops early. From the next save on, a new start trains nothing until the length changes."""
+        completion, restore = self._context.completion, self._unmoved()
+        if restore and restore.loop.get("finished") and not self._has_trained:
+            completion.confirm(is_finished=True)
+        elif not completion.is_declared and self._saves.ended != Ending.FINISHED:
+            self._saves.policy.has_changed = True
+        completion.is_declared = True
+
+    def finish(self, reason: Ending = Ending.FINISHED) -> None:
+        """Training is over: save what is unsaved, wait, and record why. A run that has diverged raises."""
+        self.require("finish", *_STARTED)
+        self.flush()
+        self._saves.require_sound()
+        self._saves.ended = reason
         if reason == Ending.FINISHED:  # a script that never closes its manager may go on to its next trial
-            self._record_end(reason)
+            self._saves.record_end(reason)
 
-    def _record_end(self, reason: Ending) -> None:
-        if self._recorded != (reason, self.step) or self.scores.events:
-            self._recorded, events, self.scores.events = (reason, self.step), self.scores.events, []
-            self.lease.record_end(reason, self.step, events)
+    def new_commits(self) -> Iterator[Event]:
+        """The saves that have become durable since the last call, for loggers."""
+        while self._saves.saver.commits:
+            yield self._saves.saver.commits.popleft()[1]
 
-    def publish(self, destination: Any = None, **options: Any) -> str:
-        options.setdefault("storage_options", self.options.storage_options)
-        action = partial(publish, self.lease.store.url, destination, **options)
-        return action() if self.closed else self.ranks.training.lead(action)
+    def publish(self, destination: Location | None = None, **options: Any) -> str:
+        """Release the best committed weights, as `ckptmgr.publish` does."""
+        options.setdefault("storage_options", self._context.options.storage_options)
+        action = partial(publish, self._context.lease.store.url, destination, **options)
+        return action() if self._state is State.CLOSED else self._context.ranks.training.lead(action)
+
+    def _at_exit(self) -> None:
+        if self._state is State.TRAINING:
+            self._context.adapter.on_exit()
 
     def close(self, *, failed: bool = False) -> None:
         """Finish the save in flight and let go of the run. After a stop signal, exit.
 
         Once training has `failed` the other ranks may be anywhere, so nothing is asked of them.
         """
-        if self.closed:
+        context, saves, channel = self._context, self._saves, self._context.ranks.training
+        if self._state is State.CLOSED:
             return
-        self.closed = True
+        before, self._state, self._restore = self._state, State.CLOSED, None
         with ExitStack() as cleanup:
-            for action in (self.ranks.close, self.lease.close, self.state.close, self._free_memory, *self.on_close):
+            for part in (context.ranks, context.lease, context.state, context.capture, saves, context.extras):
+                cleanup.callback(part.close)
+            for action in (*self._cleanup, context.loaders.unwatch, context.signals.stop_listening):
                 cleanup.callback(action)
-            cleanup.callback(self.loaders.unwatch)
-            cleanup.callback(self.signals.stop_listening)
-            if failed:
+            if failed or before is State.BROKEN:
                 self._close_after_failure()
                 return
-            signal = self.ranks.training.agree(self.signals.received, max)
-            self.wait()
-            self._record_end(self.ended or (Ending.SIGNAL if signal else Ending.CLOSED))
-            self.ranks.training.lead(self.lease.drain_mirror)
-            if self.ended is None:
-                self._requeue_after(signal)
+            signal = channel.agree(context.signals.received, max)
+            if before is State.TRAINING:
+                saves.wait()
+            saves.record_end(saves.ended or (Ending.SIGNAL if signal else Ending.CLOSED))
+            channel.lead(context.lease.drain_mirror)
+            if saves.ended is None:
+                saves.requeue_after(signal)
         if signal:
-            if not self.ranks.rank and self.ended != Ending.FINISHED:
-                where = shlex.quote(str(self.lease.store))
-                log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", self.step, where)
+            if not context.ranks.rank and saves.ended != Ending.FINISHED:
+                step, where = context.adapter.counters().step, shlex.quote(str(context.lease.store))
+                log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", step, where)
             raise SystemExit(128 + signal)
 
     def _close_after_failure(self) -> None:
+        saves = self._saves
         try:
-            if not self.saver.gave_up:
-                self.saver.drain()
-                self._record_end(Ending.DIVERGED if self.ended == Ending.DIVERGED else Ending.ERROR)
-                self.lease.drain_mirror()
+            if not saves.saver.gave_up:
+                saves.saver.drain()
+                saves.record_end(Ending.DIVERGED if saves.ended == Ending.DIVERGED else Ending.ERROR)
+                self._context.lease.drain_mirror()
         except CheckpointError as error:
             log.error("%s", error)
 
-    def _free_memory(self) -> None:
-        self.saver.close()
-        self.stash = None
-        if self.saver.save:
-            self.saver.save.snapshot.give_up_on_the_store()
-        self._release_guards()
-        if self.saver.save and self.saver.save.done.wait(1):
-            self.saver.save = None
-        self.capture.free()
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """An optimizer or an exit hook must not keep a dropped manager, and so its lock, alive."""
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+    return lambda: function(alive) if (alive := owner()) else None

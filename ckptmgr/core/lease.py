@@ -34,7 +34,9 @@ from ckptmgr.threads import spawn
 _VISIBLE_SECONDS = 10
 _HISTORY_SECONDS = 30
 _CHASES = 3
+_ROLLBACK = "the rollback of writer "
 _NEVER = ", and resume='never'. Name another directory."
+type _Use = Callable[[Source], object]
 
 
 class RunLease:
@@ -101,21 +103,27 @@ class RunLease:
                 )
             time.sleep(0.2)
 
-    def _open_request(self) -> ResumeRequest:
+    def _open_request(self, asked: ResumeRequest | None) -> ResumeRequest:
         """What is left to do of the request: a choice that the run has already carried out is not made again."""
+        if self.begun:  # a rollback, which always acts
+            self.writer.check_not_superseded()
+            self._seen = [Listing.read(self.store)]
+            self._listing.select("last")
+            return asked or ResumeRequest("auto")
+        target = self._target.asking(asked) if asked else self._target
         self._drop_staged()
         if self._target.refuses_use:
             self._refuse_use(_NEVER)
         self._seen = []
         if self._mirror:
             self._seen.append(remote := self._mirror.listing())
-            fetch_missing(self._mirror, remote, self.writer, self._target.request.start)
+            fetch_missing(self._mirror, remote, self.writer, target.request.start)
         self._seen.append(listing := Listing.read(self.store))
         # Both, because a start that is damaged or gone must not make a restart roll back again.
         records = [listing.start, listing.checkpoints[-1].manifest if listing.checkpoints else None]
         recorded = [redact_text(key) for record in records if record for key in record.requests]
-        request = self._target.request
-        self._requests = tuple(dict.fromkeys([*recorded, *filter(None, [request.key, self._target.overridden])]))
+        request = target.request
+        self._requests = tuple(dict.fromkeys([*recorded, *filter(None, [request.key, target.overridden])]))
         used = any(item.is_used for item in self._seen)
         used &= not (request.is_source and request.key in recorded and _is_half_imported(listing))
         if request.key is None or (used and (request.key in recorded or not listing.checkpoints)):
@@ -134,25 +142,20 @@ class RunLease:
             )
         return request
 
-    def restore[Result](
-        self,
-        check: Callable[[Source], object],
-        read: Callable[[Source], Result],
-        initialise: Callable[[Source], object],
-    ) -> Result | None:
-        """Give `read` the checkpoint to go on from, or the one before if it finds damage. None on a fresh run.
+    def restore(self, asked: ResumeRequest | None, check: _Use, read: _Use, initialise: _Use) -> bool:
+        """Give `read` the checkpoint to go on from, or the one before if it finds damage. False on a fresh run.
 
         Another source is first given to `check` and then copied into the run. `init_from` goes to `initialise`.
         """
         for _ in range(_CHASES):
             try:
-                result = self._restore(check, read, initialise)
+                found = self._restore(asked, check, read, initialise)
             except DamagedError, NotFoundError:
                 if not self._channel.lead(self._is_overtaken):
                     raise
             else:
                 if not self._channel.lead(self._is_overtaken):
-                    return result
+                    return found
         raise self._overtaken()
 
     def _is_overtaken(self) -> bool:
@@ -166,14 +169,9 @@ class RunLease:
             "That one has not been disturbed. Stop it and start again, or name another directory."
         )
 
-    def _restore[Result](
-        self,
-        check: Callable[[Source], object],
-        read: Callable[[Source], Result],
-        initialise: Callable[[Source], object],
-    ) -> Result | None:
-        self.parent, self.imported, self._initialised_from = None, False, None
-        request, options = self._channel.lead(self._open_request), self.options
+    def _restore(self, asked: ResumeRequest | None, check: _Use, read: _Use, initialise: _Use) -> bool:
+        self.parent, self.imported, self._initialised_from = self.parent if self.begun else None, False, None
+        request, options = self._channel.lead(partial(self._open_request, asked)), self.options
         using: dict[str, Any] = {"storage_options": options.storage_options, "allow_pickle": options.allow_pickle}
         if request.weights_only:
 
@@ -184,7 +182,7 @@ class RunLease:
             self._initialised_from = self._channel.together(
                 lambda: use_source(str(request.start), start_from, "release", **using)
             )
-            return None
+            return False
         if request.is_source:
 
             def take_in(source: Source) -> None:
@@ -205,17 +203,17 @@ class RunLease:
         problems = []
         for checkpoint in self._with_second_chances(candidates, exact=request.start != "auto"):
             try:
-                result = self._channel.together(lambda: read(self._open(checkpoint)))  # noqa: B023
+                self._channel.together(lambda: read(self._open(checkpoint)))  # noqa: B023
             except DamagedError as error:
                 problems.append(str(error))
                 if not self._channel.rank:
                     log.warning("%s. Passing over step %d.", error, checkpoint.step)
             else:
                 self.parent = checkpoint
-                return result
+                return True
         if problems:
             raise DamagedError(f"{self.store} has no usable checkpoint, and is not started afresh: {listed(problems)}.")
-        return None
+        return False
 
     def _open(self, checkpoint: Checkpoint) -> Source:
         same_ranks = checkpoint.manifest.world_size == self._channel.size
@@ -260,9 +258,19 @@ class RunLease:
 
     def begin(self, *, restored: bool) -> None:
         """Take the run over and record where this writer starts, unless that would cost another's work."""
-        if not self.begun:
-            self._channel.lead(lambda: self._begin(restored=restored))
-            self.begun = True
+        if self.begun:
+            self.generation = self._channel.lead(self._renew)
+        self._channel.lead(lambda: self._begin(restored=restored))
+        self.begun = True
+
+    def _renew(self) -> int:
+        """Only a new generation can set checkpoints aside. Its request tells other machines that it rolled back."""
+        if self._mirror:
+            self._mirror.close()
+        self.writer = RunWriter(self.store, self._mirror.newest_generation() if self._mirror else 0, self.writer)
+        earlier = (key for key in self._requests if not key.startswith(_ROLLBACK))
+        self._requests = (*earlier, f"{_ROLLBACK}{self.writer.generation}")
+        return self.writer.generation
 
     def _begin(self, *, restored: bool) -> None:
         if not restored:

@@ -1,11 +1,13 @@
 """A second location for a run, which a thread fills behind the local commits."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from ckptmgr.core import backoff
 from ckptmgr.engine.writing import Earlier, reuse_file
 from ckptmgr.errors import CheckpointError, DamagedError, InUseError, StorageError
 from ckptmgr.log import log
@@ -20,7 +22,6 @@ from ckptmgr.run.writer import RunWriter, newest_generation
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map, spawn
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _LEAST_SILENCE = 60.0  # an upload that has not failed gets this long for its next file, however small the patience
 
 
@@ -166,7 +167,7 @@ class _Uploader:
         return [item for item in checkpoints if item.order not in settled]
 
     def _run(self) -> None:
-        pause = _FIRST_PAUSE
+        failing_since = math.inf
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._behind or self._closed)
@@ -188,9 +189,10 @@ class _Uploader:
                     log.error("%s The checkpoints stay on the local disk alone.", error)
                     return
                 if error:
-                    log.warning("%s Training goes on, and the mirror is tried again in %g s.", error, pause)
+                    pause, failing_since = backoff.pause(failing_since), min(failing_since, time.monotonic())
+                    log.warning("%s Training goes on, and the mirror is tried again in %.1f s.", error, pause)
                     self._changed.wait_for(lambda: self._hurry or self._closed, pause)
-                pause = min(2 * pause, _LONGEST_PAUSE) if error and not self._hurry else _FIRST_PAUSE
+                failing_since = failing_since if error and not self._hurry else math.inf
 
     def _catch_up(self, run: Store) -> CheckpointError | None:
         """Send what was chosen, or tidy up if nothing was."""

@@ -20,7 +20,7 @@ from ckptmgr.run.records import Reason
 class ResumeCheck:
     def __init__(self, target: Target, model: nn.Module, options: Options, channel: Channel) -> None:
         self._options, self._channel = options, channel
-        self.is_a_fit = False
+        self._is_comparable = True
         self.trial = Trial(target, model, options)
         self._now: dict[str, str] = {}
         self._stored: dict[str, str] = {}
@@ -46,9 +46,9 @@ class ResumeCheck:
     def complete(self, tree: Tree) -> None:
         tree["settings"], tree["loop"]["trial"] = self._stored, self.trial.stored
 
-    def check(self, source: Source, scoring: tuple[dict[str, str], dict[str, str]]) -> set[str]:
+    def check(self, source: Source, scoring: tuple[dict[str, str], dict[str, str]], is_comparable: bool) -> set[str]:
         """The settings whose new values win. `scoring` is the monitor as it was, and as it is."""
-        self._source, self._scoring = source, scoring
+        self._source, self._scoring, self._is_comparable = source, scoring, is_comparable
         unsaved = source.tree.get("loop", {}).get("untracked_optimizers")
         if unsaved and not changes.is_allowed("optimizer.class", self._options.allowed):
             raise MismatchError(
@@ -73,9 +73,9 @@ class ResumeCheck:
         return changed | changes.check(was, now, self._options, source.location, reached=reached)
 
     def _sides(self, source: Source) -> tuple[dict[str, str], dict[str, str]]:
-        """A foreign source has no settings to compare, and neither has a plain loop's for a Lightning fit."""
+        """A foreign source has no settings to compare, and neither has a run of another kind of loop."""
         tree, (scored_by, scores_by) = source.tree, self._scoring
-        comparable = "settings" in tree and ("fit" in tree.get("loop", {}) or not self.is_a_fit)
+        comparable = "settings" in tree and self._is_comparable
         return tree["settings"] | scored_by if comparable else {}, self._now | scores_by
 
     def announce(self, changed: set[str]) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ckptmgr.core import exit_code
+from ckptmgr.core import backoff, exit_code
 from ckptmgr.core.lease import RunLease
 from ckptmgr.engine.ranks import Channel
 from ckptmgr.engine.snapshot import InvalidSnapshotError, Snapshot
@@ -26,7 +26,6 @@ from ckptmgr.run.writer import write_file_table
 from ckptmgr.storage import reporting
 from ckptmgr.threads import spawn
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _STALL_SECONDS = 60.0
 _GRACE_SECONDS = 10.0
 _LAST_TRIES = 3
@@ -79,11 +78,18 @@ class Saver:
         self._failing_since = math.inf
         self._displaceable_from = 0.0
         self._stall_reported = False
-        self._attempts = 0
+        self._attempts = _IMPORT_ATTEMPTS if lease.imported else 0
         self._recent: deque[Earlier] = deque(maxlen=2)
         self._was_told = self._is_closed = False
         self._loss = object()
         exit_code.at_exit(partial(_finish_at_exit, weakref.ref(self)))
+
+    def condition(self) -> tuple[bool, bool, bool, bool]:
+        """`gave_up`, `busy`, `lost` and whether the newest commit has diverged. Each step asks, so it is quick."""
+        save = self.save
+        if self._error is None and (save is None or (save.committed and save.done.is_set())):
+            return False, False, False, bool(self.flaws)
+        return self.gave_up, self.busy, self.lost, bool(self.flaws)
 
     @property
     def busy(self) -> bool:
@@ -140,10 +146,6 @@ class Saver:
             self.save.done.wait(min(self.patience, _GRACE_SECONDS))
         return self._stalled() and self._silence() > self.patience
 
-    def _pause(self) -> float:
-        """As long as the store has been failing, which doubles it each time."""
-        return min(_FIRST_PAUSE + max(time.monotonic() - self._failing_since, 0), _LONGEST_PAUSE)
-
     def error(self) -> CheckpointError:
         """To be raised, so that the script knows."""
         self._was_told = True
@@ -180,7 +182,7 @@ class Saver:
             ):
                 return False
             if save.failures:
-                self._displaceable_from = time.monotonic() + self._pause()
+                self._displaceable_from = time.monotonic() + backoff.pause(self._failing_since)
                 self.cancel()
             if not must and (save.failures or self._stalled()):
                 return bool(save.failures) and save.done.wait(_POLL)
@@ -205,7 +207,7 @@ class Saver:
                     return
                 if save.failures >= limit or (not save.committed and self._stalled_for_good()):
                     raise self.error()
-                if save.failures and time.monotonic() - hurried > _FIRST_PAUSE:
+                if save.failures and time.monotonic() - hurried > backoff.FIRST_PAUSE:
                     hurried = time.monotonic()
                     save.wake.set()
         if self._is_fatal:
@@ -227,7 +229,7 @@ class Saver:
 
     def _attempt(self, save: Save) -> bool:
         self._attempts += 1
-        order = (self._lease.generation, self._attempts + (_IMPORT_ATTEMPTS if self._lease.imported else 0))
+        order = (self._lease.generation, self._attempts)
         name = checkpoint_name(save.summary.step, order)
         directory = self._lease.store / name
 
@@ -324,7 +326,7 @@ class Saver:
         if self._is_fatal:
             return False
         if not save.cancelled:
-            save.wake.wait(self._pause())
+            save.wake.wait(backoff.pause(self._failing_since))
             save.wake.clear()
         return self._channel.agree(save.snapshot.repeatable and not save.cancelled, all)
 

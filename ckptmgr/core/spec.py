@@ -38,6 +38,12 @@ class ResumeRequest:
             return cls(location if "://" in location else open_store(location).url, key, weights_only)
         return cls("best", "best")
 
+    @classmethod
+    def of_restore(cls, which: object) -> ResumeRequest | None:
+        if isinstance(which, bool) or not (which in (None, "last", "best") or hasattr(which, "__index__")):
+            raise OptionError(f"A restore takes 'last', 'best' or a step, not {which!r}. Give a source as resume=.")
+        return None if which is None else cls.of(which)
+
     @property
     def is_source(self) -> bool:
         return isinstance(self.start, str) and self.start not in _WORDS
@@ -52,6 +58,13 @@ class Target:
     """The key of the script's own request, if the command line made another. A restart must not carry it out either."""
     refuses_use: bool = False
     """Whether a directory that holds a run is an error."""
+    is_redirected: bool = False
+
+    def asking(self, request: ResumeRequest) -> Target:
+        """With a later request of the script in place of its options'. The command line's still comes first."""
+        if self.is_redirected:
+            return replace(self, overridden=request.key or self.overridden)
+        return self if self.request.weights_only and not request.key else replace(self, request=request)
 
 
 class RunSpec:
@@ -89,11 +102,11 @@ class RunSpec:
             return None
         return redirect
 
-    def target(self, directory: str, options: Options, start: Any = None, hyperparameters: Any = None) -> Target:
-        """`start` takes the place of the options `resume` and `init_from`."""
+    def target(self, options: Options, directory: str = "", start: Any = None, hyperparameters: Any = None) -> Target:
+        """`start` takes the place of the options `resume` and `init_from`. Secrets in `hyperparameters` are hidden."""
         given = [options.config, options.metadata, options.storage_options, hyperparameters]
         launch = concealing(self.launch, secrets_in(given))
-        store = open_store(directory, options.storage_options)
+        store = open_store(directory or self.directory(options) or "", options.storage_options)
         if start is None and options.init_from is not None:
             request = ResumeRequest.of(options.init_from, weights_only=True)
         else:
@@ -103,4 +116,5 @@ class RunSpec:
         if redirect.resume == "auto":
             return Target(store, launch, request)
         asked = ResumeRequest.of(redirect.resume)
-        return Target(store, launch, replace(asked, key=f"{asked.key} {redirect.nonce}".strip()), request.key)
+        asked = replace(asked, key=f"{asked.key} {redirect.nonce}".strip())
+        return Target(store, launch, asked, request.key, is_redirected=True)

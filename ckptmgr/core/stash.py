@@ -16,22 +16,27 @@ class Stash:
 
     def __init__(self, tree: Tree, progress: object, budget: int | None, keys: Collection[str]) -> None:
         self.progress = progress
-        """The pin is of no use once this has changed."""
+        """The stash is of no use once this has changed."""
         self.weights = {"live": copy_of(tree["model"], budget)}
-        self._groups = [_copied(state.get("param_groups")) for state in tree["optimizer"]]
-        self._rest: Any = {key: _copied(value) for key, value in tree.items() if key in keys and key != "ema"}
+        self._groups = [copied(state.get("param_groups")) for state in tree["optimizer"]]
+        self._rest: Any = {key: copied(value) for key, value in tree.items() if key in keys and key != "ema"}
         if "ema" in keys and "ema" in tree:
             self._rest["ema"] = self.weights["ema"] = copy_of(tree["ema"], budget)
+
+    @classmethod
+    def of_all(cls, tree: Tree, progress: object, budget: int | None) -> Stash:
+        keys = ("loop", "rng_state", "scheduler", "scaler", "extra", "state", "ema", "ema_updates")
+        return cls(tree, progress, budget, keys)
 
     def apply(self, tree: Tree) -> Tree:
         pairs = zip(tree["optimizer"], self._groups, strict=True)
         optimizers = [state | {"param_groups": groups} if groups else state for state, groups in pairs]
-        pinned: Tree = tree | self._rest | Tree(model=self.weights["live"], optimizer=optimizers)
-        return pinned | Tree(loop=dict(pinned["loop"]), extra=tree["extra"] | pinned["extra"])
+        stashed: Tree = tree | self._rest | Tree(model=self.weights["live"], optimizer=optimizers)
+        return stashed | Tree(loop=dict(stashed["loop"]), extra=tree.get("extra", {}) | stashed.get("extra", {}))
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()
-    mapped = map_children(value, lambda _, child: _copied(child))
+    mapped = map_children(value, lambda _, child: copied(child))
     return copy.copy(value) if mapped is value else mapped

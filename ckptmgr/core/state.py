@@ -1,26 +1,27 @@
 """The live objects of a training as a tree, and a stored tree back into them."""
 
 import itertools
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckptmgr.core import changes
+from ckptmgr.core.averages import as_average
 from ckptmgr.core.tensor_groups import AVERAGES, Grouping
 from ckptmgr.engine.lazy import ReadBatch, fill
 from ckptmgr.engine.staging import Group
 from ckptmgr.engine.tensors import local, raw_bytes
 from ckptmgr.engine.weights import Weights, unwrapped
-from ckptmgr.errors import MismatchError
+from ckptmgr.errors import MismatchError, OptionError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.interop.states import under_live_names
 from ckptmgr.log import log
 from ckptmgr.run.records import RunSummary, WeightSet
 from ckptmgr.training import ddp, modules
-from ckptmgr.training.ema import EMA
 from ckptmgr.training.foreign_ema import ForeignEMA
 from ckptmgr.training.guard import belong_to
 from ckptmgr.training.optimizers import TrackedOptimizer, request_state
@@ -28,9 +29,14 @@ from ckptmgr.training.schedules import Schedules
 
 
 class TrainingState:
-    def __init__(self, model: nn.Module, ema: EMA | ForeignEMA | None = None, network: str = "") -> None:
+    def __init__(self, model: nn.Module, ema: Any = None, network: str = "") -> None:
         """`network` is the prefix of the weights that a release holds."""
-        self.model, self.weights, self.ema, self.network = model, Weights(model), ema, network
+        if not isinstance(model, nn.Module):
+            raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}. More modules go in extra.")
+        self.model, self.weights, self.ema, self.network = model, Weights(model), as_average(ema, model), network
+        self.loss: Any = None
+        self.updates = 0
+        self.has_replaced_optimizers = False
         self.optimizers: list[TrackedOptimizer] = []
         self.schedulers: list[Any] = []
         self.scaler: Any = None
@@ -45,6 +51,20 @@ class TrainingState:
         self._grouping, self._recast = Grouping(), False
         self._matches: list[dict[int, Tensor]] = []
         """For each optimizer, the live parameter at each stored position."""
+
+    def watch(self, optimizers: list[TrackedOptimizer], before_update: Callable[[], None]) -> None:
+        def before_step() -> None:
+            if state := reference():
+                state.updates += 1
+                before_update()
+                if isinstance(state.ema, ForeignEMA):
+                    state.ema.forget_evaluations()
+
+        for tracked in self.optimizers:
+            tracked.close()
+        reference, self.optimizers = weakref.ref(self), optimizers
+        for tracked in optimizers:
+            tracked.watch(before_step)
 
     @property
     def released(self) -> nn.Module:
@@ -78,6 +98,7 @@ class TrainingState:
             "modules": modules.capture(self.model, named_modules),
             "ddp": ddp.capture(self.data_parallel),
             "optimizer_shares": [tracked.share for tracked in self.optimizers],
+            "replaced_optimizers": self.has_replaced_optimizers,
         }
         tree = Tree(model=live)
         if self.ema:

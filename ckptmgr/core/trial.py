@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +22,7 @@ from ckptmgr.run import Checkpoint
 from ckptmgr.run.history import read_history
 from ckptmgr.run.records import Ending
 from ckptmgr.storage import reporting
+from ckptmgr.training.datasets import fingerprint
 
 _FLAG = re.compile(r"(?:--?|\+*(?=[\w./@-]+=))([A-Za-z][\w./@-]*)(?:=(.*))?", re.DOTALL)
 _first_models: dict[str, tuple[weakref.ref[nn.Module], int]] = {}
@@ -38,8 +40,8 @@ class Trial:
             self._traits |= _arguments(target.store.url)
         self.stored = settings.concealed(self._traits)
 
-    def note_data(self, fingerprints: Mapping[str, str]) -> None:
-        traits = {f"data.{name}": value for name, value in fingerprints.items()}
+    def note_data(self, data: Mapping[str, Any]) -> None:
+        traits = {f"data.{name}": fingerprint(loader) for name, loader in data.items()}
         if not traits.items() <= self._traits.items():
             self._traits |= traits
             self.stored = self.stored | settings.concealed(traits)

@@ -126,6 +126,14 @@ class Encoded(NamedTuple):
     by_address: Mapping[int, str] = {}
 
 
+def is_storable(value: Any) -> bool:
+    try:
+        Encoder().encode(value, "")
+    except UnstorableError:
+        return False
+    return True
+
+
 class Encoder:
     """Gives JSON that shares nothing with the state, and collects the tensors, each of them once."""
 

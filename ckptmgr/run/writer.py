@@ -49,20 +49,24 @@ class RunWriter:
 
     start: Start
 
-    def __init__(self, store: Store, after: int = 0) -> None:
-        """Reserve a generation later than all of the run's own and than `after`. A live writer does not notice."""
+    def __init__(self, store: Store, after: int = 0, previous: RunWriter | None = None) -> None:
+        """Reserve a generation later than all of the run's own and than `after`. A live writer does not notice.
+
+        The lock of a `previous` writer of this process is taken over.
+        """
         self.store, self.mark = store, Mark.new()
         self.kept: list[Checkpoint] = []
         self._chores: list[Callable[[], None]] = []
         with reporting(f"write to {store}", "Choose a directory that exists or can be made, and can be written."):
             (store / STARTS).create()
-            self._unlock = store.lock()
+            self._unlock: Callable[[], None] = previous._unlock if previous else store.lock()
             try:
                 self.generation = max(newest_generation(store), after) + 1
                 while not self._reserve():
                     self.generation += 1
             except BaseException:
-                self._unlock()
+                if not previous:
+                    self._unlock()
                 raise
         self._has_notice = True
         self.history = HistoryWriter(store, self.generation)

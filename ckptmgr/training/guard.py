@@ -34,7 +34,7 @@ def guard(optimizer: Optimizer, wait: Callable[[], None]) -> None:
 
 def release(optimizer: Optimizer) -> None:
     """Not done by the first access, which may be a compiler's: that would not expect the class to change."""
-    if wait := _waits.get(optimizer):
+    if _waits and (wait := _waits.get(optimizer)):
         wait()
         del _waits[optimizer]
         if type(optimizer) not in map(type, _waits):

@@ -7,7 +7,7 @@ not hand it to us, so `DataLoader.__iter__` is wrapped for as long as a run is o
 import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -158,9 +158,15 @@ class LoaderState:
     def _rng_snapshot(self) -> dict[str, Any]:
         return {"rng": rng.packed(), "generators": rng.get_states(self.generators)}
 
-    def _return_to(self, rng_snapshot: dict[str, Any]) -> None:
-        rng.unpack(rng_snapshot["rng"])
-        rng.set_states(self.generators, rng_snapshot["generators"])
+    def _return_to(self, snapshot: dict[str, Any]) -> None:
+        rng.unpack(snapshot["rng"])
+        rng.set_states(self.generators, snapshot["generators"])
+
+    def stop_workers(self) -> None:
+        if (loader := self.loader()) is not None:
+            if hasattr(loader._iterator, "_shutdown_workers"):
+                loader._iterator._shutdown_workers()  # type: ignore[union-attr]
+            loader._iterator = None
 
     def settle(self) -> None:
         """Call when a pass is over, though it may not have reached its end."""
@@ -279,6 +285,20 @@ class Loaders:
             ]
             self._existing = weakref.WeakKeyDictionary({item: rng.get_states(_generators(item)) for item in alive})
 
+    def rewind(self) -> None:
+        """Before an earlier state is loaded, remove what training has left in workers and datasets."""
+        self.script.data_state.start_over()
+        for loader_state in self._states.values():
+            loader_state.stop_workers()
+
+    def start_over(self, states: dict[str, Any]) -> None:
+        """For a framework whose loop is still to come, even if a loader has been iterated."""
+        self.script.start_over(states)
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        """What the script changes in its datasets within this block is a setting, and is not saved."""
+        return self.script.data_state.setting_up()
+
     def forget(self, loader: Loader) -> None:
         self._states = {key: item for key, item in self._states.items() if item.loader() is not loader}
         self.script.forget_loaders()
@@ -300,6 +320,13 @@ class Loaders:
         """All that decides what the data will be from here on."""
         return {"rng": rng.capture(), "loaders": self._state() | self.script.rng_snapshot()}
 
-    def return_to(self, rng_snapshot: dict[str, Any]) -> None:
-        self.load(rng_snapshot["loaders"])
-        rng.restore(rng_snapshot["rng"])
+    def return_to(self, snapshot: dict[str, Any]) -> None:
+        self.load(snapshot["loaders"])
+        rng.restore(snapshot["rng"])
+
+    def before_making(self, stored: dict[str, Any] | None) -> dict[str, Any]:
+        """The random state in which a framework makes its loaders. A `stored` one is returned to first."""
+        if stored:
+            rng.restore(stored["rng"])
+            self.script.generators.load(stored.get("held", {}))
+        return stored or {"rng": rng.capture(), "held": self.script.generators.state()}

@@ -23,7 +23,7 @@ EXECUTION = ("foreach", "fused", "capturable", "params", "param_names")
 class TrackedOptimizer:
     """An optimizer, and the count of its steps."""
 
-    def __init__(self, optimizer: Any, before_step: Callable[[], None]) -> None:
+    def __init__(self, optimizer: Any) -> None:
         self.optimizer: Optimizer = optimizer
         # ZeroRedundancyOptimizer keeps this rank's share of the state in an optimizer of its own.
         self.holder: Optimizer = optimizer.optim if hasattr(optimizer, "consolidate_state_dict") else optimizer
@@ -35,27 +35,29 @@ class TrackedOptimizer:
         self._compiled = self._keeps_gradients = False
         self._probes: list[Tensor] = []
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
+        self._hooks: list[Any] = []
+        hooked = hasattr(optimizer, "_optimizer_step_pre_hooks")
+        self._stepping: Any = optimizer if hooked else getattr(optimizer, "optimizer", None)
+        self.counts_steps = isinstance(self._stepping, Optimizer)
+
+    def watch(self, before_step: Callable[[], None]) -> None:
+        """Count the steps from here on. Only a compiled step pays for keeping the hooks from the compiler."""
+
+        def before_compiled_step() -> None:
+            self._compiled = True
+            release(self.holder)
+            before_step()
+
+        def hook(plain: Callable[[], None], compiled: Callable[[], None]) -> Callable[..., None]:
+            hidden = torch.compiler.disable(compiled)
+            return lambda *_: hidden() if torch.compiler.is_compiling() else plain()
+
         self._note_used_gradients()
-        self._hooks = []
-        stepping = (
-            optimizer if hasattr(optimizer, "_optimizer_step_pre_hooks") else getattr(optimizer, "optimizer", None)
-        )
-        if isinstance(stepping, Optimizer):
-            before, after = torch.compiler.disable(before_step), torch.compiler.disable(self._after_step)
-
-            unguard = torch.compiler.disable(lambda: release(self.holder))
-
-            def pre_hook(*_: Any) -> None:
-                if torch.compiler.is_compiling():
-                    self._compiled = True
-                    unguard()
-                before()
-
-            self._hooks = [stepping.register_step_pre_hook(pre_hook), stepping.register_step_post_hook(after)]
-
-    @property
-    def counts_steps(self) -> bool:
-        return bool(self._hooks)
+        if self.counts_steps:
+            self._hooks = [
+                self._stepping.register_step_pre_hook(hook(before_step, before_compiled_step)),
+                self._stepping.register_step_post_hook(hook(self._after_step, self._after_step)),
+            ]
 
     @property
     def can_be_guarded(self) -> bool:
@@ -74,21 +76,21 @@ class TrackedOptimizer:
         for hook in self._hooks:
             hook.remove()
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self) -> None:
         release(self.holder)
         self.steps += 1
-        self._keeps_gradients = any(
-            used() is probe.grad is not None for probe, (used, _) in zip(self._probes, self._used, strict=False)
-        )
+        self._keeps_gradients = False
+        for probe, (used, _) in zip(self._probes, self._used, strict=False):
+            self._keeps_gradients |= used() is probe.grad is not None
         self._note_used_gradients()
 
     def _note_used_gradients(self) -> None:
-        if not self._probes or any(probe.grad is None for probe in self._probes):
+        gradients = [gradient for probe in self._probes if (gradient := probe.grad) is not None]
+        if not gradients or len(gradients) < len(self._probes):
             with_gradients = [parameter for parameter in self.parameters if parameter.grad is not None]
             self._probes = with_gradients[:1] + with_gradients[-1:]
-        self._used = [
-            (weakref.ref(probe.grad), probe.grad._version) for probe in self._probes if probe.grad is not None
-        ]
+            gradients = [probe.grad for probe in self._probes if probe.grad is not None]
+        self._used = [(weakref.ref(gradient), gradient._version) for gradient in gradients]
 
     def pending_gradients(self) -> dict[int, Tensor]:
         """By position, if any have been accumulated since the last step."""
@@ -192,6 +194,12 @@ class TrackedOptimizer:
                     groups[number][key].copy_(torch.as_tensor(value))
                 elif key not in EXECUTION:
                     groups[number][key] = value
+
+    def drop_groups(self, count: int) -> bool:
+        """Remove the groups beyond `count` that training has added. Returns whether there were any."""
+        added = self.optimizer.param_groups[max(count, len(self.initial_groups)) :]
+        del self.optimizer.param_groups[len(self.optimizer.param_groups) - len(added) :]
+        return bool(added)
 
     def likes(self, matched: Mapping[int, Tensor], *, in_place: bool) -> dict[int, tuple[Tensor, dict[str, Any]]]:
         """For `request_state`: each parameter whose state this rank holds, and that state."""

@@ -55,6 +55,11 @@ class ResumableLoader:
         """Whether a resume loads every batch up to the position."""
         return not (self._seekable or self._keeps_own_place)
 
+    @property
+    def total(self) -> int | None:
+        """The number of batches in a pass, if that is known."""
+        return length(self.iterable)
+
     def __len__(self) -> int:
         return len(self.iterable)
 
@@ -154,9 +159,7 @@ class ResumableLoader:
         self._iterator = iter(())
         loader = self.iterable
         if self._loader_state:
-            if loader._iterator is not None and hasattr(loader._iterator, "_shutdown_workers"):
-                loader._iterator._shutdown_workers()
-            loader._iterator = None
+            self._loader_state.stop_workers()
             if hasattr(loader, "next_iter_state"):  # torchdata would go to a place of its own first
                 loader.next_iter_state, loader._initial_iter_for_state_dict = None, False
         self._loaders.return_to(self._origin)

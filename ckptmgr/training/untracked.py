@@ -33,6 +33,7 @@ class UntrackedOptimizers:
         self._saved = [*(item.optimizer for item in tracked), *others]
         self._seen: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
         """For each stranger, the count of the tracked steps when it last stepped."""
+        self._own = {id(item.optimizer) for item in tracked}
         self._has_warned = False
         if tracked:
             _watch_all_optimizers()
@@ -42,6 +43,8 @@ class UntrackedOptimizers:
         _watchers[:] = [reference for reference in _watchers if reference() not in (self, None)]
 
     def note(self, optimizer: Optimizer) -> None:
+        if id(optimizer) in self._own:
+            return
         if optimizer not in self._seen:
             trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             is_saved = any(item is optimizer for item in _within(self._saved, 2))

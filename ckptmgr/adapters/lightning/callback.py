@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -14,23 +14,18 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 from ckptmgr.adapters.lightning import last, private
-from ckptmgr.adapters.lightning.fit import Fit
-from ckptmgr.adapters.lightning.naming import run_name
+from ckptmgr.adapters.lightning.fit import Fit, schedulers
 from ckptmgr.adapters.lightning.position import FitPosition
 from ckptmgr.adapters.lightning.restoring import convert_precision, has_averaging, load_for_inference, network_prefix
 from ckptmgr.config import read_config
-from ckptmgr.core.spec import RunSpec
-from ckptmgr.core.state import TrainingState
+from ckptmgr.core import EMA, Optimizers, Options, RunSpec, State, ema_settings, run_name
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
 from ckptmgr.interop.resolve import use_source
 from ckptmgr.log import log
-from ckptmgr.options import Options
+from ckptmgr.options import OptionKeywords
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import open_store
-from ckptmgr.training.ema import DECAY, EMA, TAU, check_settings
-from ckptmgr.training.optimizers import TrackedOptimizer
-from ckptmgr.training.schedules import Schedules
 
 _STRATEGIES = (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
 
@@ -48,10 +43,13 @@ class _Chosen(str):
 
 
 class LibreCheckpoint(ModelCheckpoint):
-    """Takes the place of `ModelCheckpoint`. docs/lightning.md shows how, and docs/options.md lists `options`.
+    """Takes the place of `ModelCheckpoint`: saves a fit in the run at `directory`, resumes it, and releases the best.
 
-    It is a subclass because Lightning asks no other kind of callback for `ckpt_path="last"`.
+    `ema` is the decay of an average to keep, `network` the part of the module to release, and `publish` whether to
+    release at the end. docs/reference/options.md explains the options.
     """
+
+    # It is a subclass because Lightning asks no other kind of callback for `ckpt_path="last"`.
 
     def __init__(
         self,
@@ -60,10 +58,9 @@ class LibreCheckpoint(ModelCheckpoint):
         ema: float | Mapping[str, float] | None = None,
         network: Any = None,
         publish: bool = True,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
-        Options.check_names(options)
-        self.options = Options(**options)
+        self.options = Options.of(options)
         self._fit: Fit | None = None
         self._undo: list[ExitStack] = []
         """For each call of the trainer that is running, since a hook of one may start another."""
@@ -71,7 +68,7 @@ class LibreCheckpoint(ModelCheckpoint):
         super().__init__(monitor=self.options.monitor)
         self.mode = self.options.direction(self.monitor) if self.monitor else self.mode
         self._metadata = checked_metadata(self.options.metadata)
-        self._ema, self._network, self.publish = _ema_settings(ema), network, publish
+        self._ema, self._network, self.publish = ema_settings(ema), network, publish
         if not isinstance(publish, bool):
             raise OptionError(f"publish must be True or False, not {publish!r}.")
         self._spec = RunSpec(directory)
@@ -113,8 +110,8 @@ class LibreCheckpoint(ModelCheckpoint):
     def best_model_path(self) -> str:
         """The committed checkpoint that `publish` would release, or an empty string."""
         if self._fit:
-            scored, path = self._fit.core.scores.scored, self._fit.core.saver.best_path
-            path = path or ("" if scored else self.last_model_path)
+            scored = (status := self._fit.core.status).is_scored
+            path = status.best_path or ("" if scored else self.last_model_path)
         else:
             found = self._select("release")
             if found and found.manifest.scored and found.manifest.weights == "final":
@@ -130,7 +127,8 @@ class LibreCheckpoint(ModelCheckpoint):
 
     @property
     def last_model_path(self) -> str:
-        found = self._fit.core.saver.last if self._fit else self._select("last")
+        """The newest committed checkpoint, or an empty string."""
+        found = self._fit.core.status.last if self._fit else self._select("last")
         return found.path if found else ""
 
     @last_model_path.setter
@@ -139,7 +137,8 @@ class LibreCheckpoint(ModelCheckpoint):
 
     @property
     def best_model_score(self) -> torch.Tensor | None:
-        best = self._fit.core.saver.best if self._fit else (found := self._select("best")) and found.manifest.best
+        """The monitored metric of the best checkpoint."""
+        best = self._fit.core.status.best if self._fit else (found := self._select("best")) and found.manifest.best
         return torch.tensor(best.value) if best else None
 
     @best_model_score.setter
@@ -183,22 +182,17 @@ class LibreCheckpoint(ModelCheckpoint):
         if self._run is None:
             self._choose_directory(trainer, newest=self._wants_last)
         self._wants_last = False
-        position, optimizers, schedules = FitPosition(trainer, internals), list[TrackedOptimizer](), [Schedules([], [])]
+        position, made = FitPosition(trainer, internals), list[Optimizers]()
         undo.callback(position.close)
         undo.callback(self._close_fit)
 
-        def note_step() -> None:
-            if self._fit:
-                self._fit.note_step()
-
         def track(make_optimizers: Callable[[Trainer], None], trainer: Trainer) -> None:
             make_optimizers(trainer)
-            optimizers[:] = [TrackedOptimizer(optimizer, note_step) for optimizer in trainer.optimizers]
-            schedules[0] = Schedules(optimizers, [config.scheduler for config in trainer.lr_scheduler_configs])
+            made[:] = [Optimizers(trainer.optimizers, schedulers(trainer))]
 
         def start(_lightnings_signal_handlers: object) -> None:
             if self._fit and trainer.state.fn == "fit":
-                self._fit.start(optimizers, schedules[0])
+                self._fit.start(made[0] if made else Optimizers())
 
         def restore(stock: Callable[..., None], *arguments: Any) -> None:
             if trainer.state.fn == "fit":
@@ -244,13 +238,14 @@ class LibreCheckpoint(ModelCheckpoint):
         module = trainer.lightning_module
         convert_precision(trainer)
         network = network_prefix(module, self._network, has_schema="schema_version" in self._metadata)
-        state = TrainingState(module, EMA(module, **self._ema) if self._ema else None, network)
+        ema = EMA(module, **self._ema) if self._ema else None
         options = replace(self.options, allow_pickle=True) if weights_only is False else self.options
         hyperparameters = [getattr(owner, "hparams", None) for owner in (module, getattr(trainer, "datamodule", None))]
-        target = self._spec.target(self._run, options, start, hyperparameters)
-        self._fit = Fit(trainer, self, internals, position, state, target, options, self._metadata)
-        self._fit.restore_module()
-        if trainer.is_global_zero and not self._spec.named and not self._fit.core.lease.parent:
+        target = self._spec.target(options, self._run, start, hyperparameters)
+        self._fit = Fit(trainer, self, internals, position, target, options, ema, network)
+        internals.set_path(None)
+        parent = self._fit.core.load()
+        if trainer.is_global_zero and not self._spec.named and not parent:
             log.info(
                 "Saving to %s. To continue this run: ckptmgr resume %s", target.store, shlex.quote(str(target.store))
             )
@@ -288,13 +283,13 @@ class LibreCheckpoint(ModelCheckpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """A file from `trainer.save_checkpoint` holds the average as Lightning's own WeightAveraging would put it."""
         if self._fit and not self._fit.dumping and (ema := self.ema):
-            weights, own = self._fit.core.state.weights, checkpoint["state_dict"]
+            weights, own = self._fit.weights, checkpoint["state_dict"]
             checkpoint["current_model_state"] = {**own, **weights.wrapped(ema.set_aside or {})}
             checkpoint["state_dict"] = {**own, **weights.wrapped(ema.state_dict()["ema"])}
             checkpoint["averaging_state"] = {"n_averaged": torch.tensor(ema.updates)}
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and not self._fit.core.closed:
+        if self._fit and self._fit.core.state is not State.CLOSED:
             self._fit.finish_without_training()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -324,17 +319,3 @@ class LibreCheckpoint(ModelCheckpoint):
         """ModelCheckpoint would save here."""
 
     on_train_start = on_train_epoch_end = on_validation_end = on_train_end = _save_nothing
-
-
-def _ema_settings(ema: Any) -> dict[str, float] | None:
-    if ema is None or ema is False:
-        return None
-    settings = {
-        "decay": DECAY,
-        "tau": TAU,
-        **(ema if isinstance(ema, Mapping) else {} if ema is True else {"decay": ema}),
-    }
-    if unknown := settings.keys() - {"decay", "tau"}:
-        raise OptionError(f"ema takes a decay, or a dict of decay and tau, and not {sorted(unknown)}.")
-    check_settings(**settings)
-    return settings

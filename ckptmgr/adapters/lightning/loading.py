@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from omegaconf import DictConfig, OmegaConf
 
 from ckptmgr.adapters.lightning import private
-from ckptmgr.core.state import TrainingState
+from ckptmgr.core import weights_for
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.sanitize import is_omitted, sanitize
 from ckptmgr.errors import OptionError, listed
@@ -37,16 +37,13 @@ def load_module[Module: LightningModule](
         _prepare_hyperparameters(kind, checkpoint, hyperparameters, opened.location)
 
         def under_its_names(original: Any, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-            state = TrainingState(module)
             read = Source(
                 opened.location,
                 opened.kind,
                 {"model": checkpoint["state_dict"], "network": opened.tree.get("network", "")},
             )
-            weights = state.aligned(read)["model"]
-            if strict is not False and module.strict_loading and not adapts:
-                state.weights.check(weights, opened.location)
-            checkpoint["state_dict"] = state.weights.wrapped(weights)
+            must_fit = strict is not False and module.strict_loading and not adapts
+            checkpoint["state_dict"] = weights_for(module, read, check=must_fit)
             original(module, checkpoint)
 
         adapts = kind.on_load_checkpoint is not LightningModule.on_load_checkpoint

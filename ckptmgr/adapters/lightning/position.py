@@ -10,15 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from ckptmgr.adapters.lightning.attributes import EpochAttributes
 from ckptmgr.adapters.lightning.private import Internals
-from ckptmgr.core.checkpointer import Checkpointer
-from ckptmgr.engine.tree import Encoder
-from ckptmgr.errors import UnstorableError
-from ckptmgr.interop.source import Tree
+from ckptmgr.core import Checkpointer, Loaders, ResumableLoader
+from ckptmgr.engine.tree import is_storable
 from ckptmgr.log import log
-from ckptmgr.training import modules, rng
-from ckptmgr.training.datasets import fingerprint
-from ckptmgr.training.loaders import Loaders
-from ckptmgr.training.resumable_loader import ResumableLoader
 
 _SEED = "PL_GLOBAL_SEED"  # the samplers that Lightning puts in take their seed from here
 
@@ -36,26 +30,26 @@ class FitPosition:
         self.within_epoch = self._batch_is_open = False
         self._limit_lifted = ExitStack()
         self._core: Checkpointer
-        self._resumed: Tree | None = None
+        self._saved: dict[str, Any] = {}
+        """The position that the fit has yet to return to."""
         self._resumables: list[ResumableLoader] = []
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which the training loaders were made."""
-        self.fingerprints: dict[str, str] = {}
-        """Of the training loaders."""
         self._attributes = EpochAttributes(trainer)
         self.loaders.watch()
         internals.wrap(make_loaders=self._make_loaders, loaders_made=self._follow_loaders)
 
-    def start(self, core: Checkpointer, resumed: Tree | None) -> None:
-        """`resumed` is the tree of a checkpoint that the callback saved. Any other is left to Lightning's restart."""
+    def start(self, core: Checkpointer, resumed: dict[str, Any]) -> None:
+        """`resumed` is the loop of a checkpoint that the callback saved. Any other is left to Lightning's restart."""
         internals = self._internals
-        if internals.has_loaders and (core.lease.parent or not internals.follows_loaders):
+        if internals.has_loaders and (core.status.parent or not internals.follows_loaders):
             for loader in self._loaders:
                 self.loaders.forget(loader)
             internals.drop_loaders()
-        self._core, self._resumed = core, resumed
+        self._core, self._saved = core, resumed.get("fit", {})
+        core.note_data(self.data)
         if resumed:
-            self.loaders.script.start_over(resumed["loop"]["loaders"])
+            self.loaders.start_over(resumed["loaders"])
             internals.skip_sanity_check()
             if self._saved.get("batch_is_open"):
                 self._limit_lifted.enter_context(internals.one_more_step())
@@ -77,9 +71,9 @@ class FitPosition:
         self._internals.stop_following()
 
     @property
-    def _saved(self) -> dict[str, Any]:
-        saved: dict[str, Any] = self._resumed["loop"]["fit"] if self._resumed else {}
-        return saved
+    def data(self) -> dict[str, Any]:
+        """The training loaders, by number."""
+        return {str(number): loader for number, loader in enumerate(self._loaders)}
 
     @property
     def _loaders(self) -> list[Any]:
@@ -100,7 +94,7 @@ class FitPosition:
         # A batch that was fetched ahead comes back with a replay. Without one, it has to be stored.
         stored = (
             ahead
-            if ahead and not all(resumable.replays for resumable in self._resumables) and _is_storable(ahead)
+            if ahead and not all(resumable.replays for resumable in self._resumables) and is_storable(ahead)
             else None
         )
         resumables = [resumable.position() for resumable in self._resumables]
@@ -117,13 +111,14 @@ class FitPosition:
             self._batch_is_open = False
 
     def arrive(self) -> None:
-        """For a save by a fit that has not entered its loop."""
-        if self._resumed:
-            self._arrive(self._resumed)
+        if self._saved:
+            self._internals.restore_logged(self._saved["logged"])
+            self._core.arrive()
+            self._saved = {}
 
     def restore_metrics(self) -> None:
         """For a fit that will not get as far as its loop."""
-        if self._resumed:
+        if self._saved:
             self._internals.restore_latest(self._saved["logged"])
 
     @property
@@ -136,28 +131,20 @@ class FitPosition:
             resumable.finish()
 
     def _make_loaders(self, make_if_due: Callable[[], None]) -> None:
-        before = self._resumables
-        if self._resumed and not self._internals.has_loaders:
-            made = self._saved["made"]
-            rng.restore(made["rng"])
-            self.loaders.script.generators.load(made.get("held", {}))
-        else:
-            made = {
-                "epoch": self._trainer.current_epoch,
-                "rng": rng.capture(),
-                "held": self.loaders.script.generators.state(),
-            }
+        before, stored = self._resumables, None if self._internals.has_loaders else self._saved.get("made")
+        made = {"epoch": self._trainer.current_epoch} | self.loaders.before_making(stored)
         with self._internals.at_epoch(made["epoch"]):
             make_if_due()
         if self._resumables is not before:
             self._made = made
-            self.fingerprints = {str(number): fingerprint(loader) for number, loader in enumerate(self._loaders)}
+            if hasattr(self, "_core"):
+                self._core.note_data(self.data)
 
     def _follow_loaders(self, load_their_states: Callable[[], None]) -> None:
-        if not self._resumed:
+        if not self._saved:
             load_their_states()
         if not self._resumables:
-            self.loaders.script.start_over({})
+            self.loaders.start_over({})
         kept = set(map(id, tree_leaves(self._trainer.train_dataloader)))
         for loader in self._loaders:
             if id(loader) not in kept:
@@ -165,18 +152,18 @@ class FitPosition:
         self._resumables = []
         self._internals.stop_following()
         self._resumables = self._internals.follow_loaders(
-            lambda loader: ResumableLoader(loader, self.loaders, self._trainer.world_size), asleep=bool(self._resumed)
+            lambda loader: ResumableLoader(loader, self.loaders, self._trainer.world_size), asleep=bool(self._saved)
         )
 
     def _reset_fit(self, reset: Callable[[], None]) -> None:
-        if self._resumed:
+        if self._saved:
             self._internals.forget_restart(self._saved)
         reset()
 
     def _train_start(self, fire_hooks: Callable[[], None]) -> None:
-        with self.loaders.script.data_state.setting_up():
+        with self.loaders.setting_up():
             fire_hooks()
-        if self._resumed:
+        if self._saved:
             if "data" in self._saved:
                 self._attributes.restore(self._saved["attributes"], self._loaders)
                 self._internals.skip_epoch_start(True)
@@ -184,59 +171,40 @@ class FitPosition:
             for resumable, state in zip(self._resumables, self._saved["streams"], strict=False):
                 resumable.continue_from(state)
             self._internals.wake_loaders()
-            self._arrive(self._resumed)
+            self.arrive()
 
     def _epoch_start(self, fire_hooks: Callable[[], None]) -> None:
         with (
-            nullcontext() if self._resumed else self._attributes.taken_back(),
+            nullcontext() if self._saved else self._attributes.taken_back(),
             self._attributes.watching(self._loaders),
         ):
             fire_hooks()
-        if self._resumed:
+        if self._saved:
             self._internals.skip_epoch_start(False)
             for callback in self._trainer.callbacks:
                 if isinstance(callback, ProgressBar):
                     callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
 
     def _reset_epoch(self, reset: Callable[[], None]) -> None:
-        if not self._resumed:
+        if not self._saved:
             reset()
 
     def _batches_start(self, start: Callable[[Any], None], fetcher: Any) -> None:
         start(fetcher)
         self.within_epoch = True
-        if not self._resumed:
+        if not self._saved:
             return
         data, batch_is_open = self._saved["data"], self._saved.get("batch_is_open")
         replay = data["is_ahead"] and data["ahead"] is None
         pairs = list(zip(self._resumables, data["cursors"], strict=True))
         differences = [resumable.resume(position, replay=replay) for resumable, position in pairs]
-        if any(differences) and not self._core.ranks.rank:
+        if any(differences) and not self._trainer.global_rank:
             log.warning("Not bit for bit: %s.", "; ".join(dict.fromkeys(filter(None, differences))))
         ahead = [resumable.last for resumable in self._resumables] if replay else data["ahead"] or []
         resumable, position = max(pairs, key=lambda pair: pair[1]["batches"])
         self._internals.wake_loaders()
         self._internals.resume_fetcher(data["fetcher"], ahead, resumable.batches - position["batches"])
-        self._arrive(self._resumed)
+        self.arrive()
         if batch_is_open:
             self._limit_lifted.close()
             self._internals.end_batch(fetcher)
-
-    def _arrive(self, tree: Tree) -> None:
-        core = self._core
-        self._internals.restore_logged(self._saved["logged"])
-        core.state.load_loop(tree["loop"])
-        modules.restore_modes(core.state.model, tree["loop"]["modules"])
-        core.loaders.load(tree["loop"]["loaders"])
-        core.loaders.note_existing()
-        core.loaders.check_iterators(tree["loop"]["open_iterators"])
-        rng.restore(core.own_random_state(tree))
-        self._resumed = None
-
-
-def _is_storable(value: Any) -> bool:
-    try:
-        Encoder().encode(value, "")
-    except UnstorableError:
-        return False
-    return True

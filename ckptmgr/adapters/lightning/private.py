@@ -22,7 +22,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 
-from ckptmgr.training.resumable_loader import ResumableLoader
+from ckptmgr.core import ResumableLoader
 
 Wrapper = Callable[..., Any]
 """Called with the original method, and then its arguments."""
@@ -295,10 +295,10 @@ class Internals:
         finally:
             progress.completed = present
 
-    def follow_loaders(self, cursor_of: Callable[[Any], ResumableLoader], *, asleep: bool) -> list[ResumableLoader]:
+    def follow_loaders(self, track: Callable[[Any], ResumableLoader], *, asleep: bool) -> list[ResumableLoader]:
         combined = self._fit_loop._combined_loader
         combined.__class__ = _followed(combined.__class__)
-        combined.resumables, combined.asleep = [cursor_of(loader) for loader in combined.flattened], asleep
+        combined.resumables, combined.asleep = [track(loader) for loader in combined.flattened], asleep
         return list(combined.resumables)
 
     def wake_loaders(self) -> None:

@@ -1,6 +1,6 @@
 """A source into a LightningModule, through its `on_load_checkpoint` and the callbacks'."""
 
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -8,15 +8,14 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
 from torch import nn
 
+from ckptmgr.adapters.lightning import pruned
 from ckptmgr.adapters.lightning.private import Internals
-from ckptmgr.core.state import TrainingState
-from ckptmgr.engine.lazy import ReadBatch
-from ckptmgr.engine.weights import plain_name
+from ckptmgr.core import LoadHooks, load_model
+from ckptmgr.engine.weights import Weights, plain_name
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.interop.lightning_layout import to_lightning
-from ckptmgr.interop.source import Source, Tree
+from ckptmgr.interop.source import Source
 from ckptmgr.release.huggingface import is_pretrained
-from ckptmgr.training.ema import EMA
 
 _AVERAGED = ("state_dict", "current_model_state")
 
@@ -50,68 +49,42 @@ def convert_precision(trainer: Any) -> None:
         trainer.precision_plugin.convert_module(trainer.lightning_module)
 
 
-def adapts_checkpoints(module: LightningModule) -> bool:
-    """Whether the module may change the stored weights, or itself, before they are loaded."""
-    return type(module).on_load_checkpoint is not LightningModule.on_load_checkpoint or not module.strict_loading
+class ModuleHooks(LoadHooks):
+    keys = ("lightning",)
 
+    def __init__(self, trainer: Any, internals: Internals) -> None:
+        self._trainer, self._internals, module = trainer, internals, trainer.lightning_module
+        self.weights, self.strict, self.keeps_average = Weights(module), module.strict_loading, has_averaging(trainer)
+        self.rewrites = type(module).on_load_checkpoint is not LightningModule.on_load_checkpoint or not self.strict
+        self._checkpoint: dict[str, Any] = {}
+        """Lightning's dict, which each hook may change for those after it."""
 
-def read_module(
-    trainer: Any, internals: Internals, state: TrainingState, source: Source, stored: Tree, reads: ReadBatch, rest: Tree
-) -> tuple[dict[str, Any], Tree]:
-    """Load the weights, along with the `rest` that `reads` is to read. Returns Lightning's checkpoint and the tree."""
-    module, where = trainer.lightning_module, source.location
-    tree = rest | Tree(lightning=reads.tree(source.tree.get("lightning", {})))
-    in_place = not adapts_checkpoints(module)
-    if in_place:
-        tree |= state.request_weights(stored, reads)
-    else:
-        tree["model"] = reads.tree(stored["model"], state.weights.live())
-    if "ema" in stored and (has_averaging(trainer) or (state.ema and not in_place)):
-        tree |= Tree(ema=reads.tree(stored["ema"], state.weights.live()), ema_updates=stored.get("ema_updates", 0))
-    reads.read()
+    def before_load(self, names: Collection[str]) -> bool:
+        if is_pruned := self._trainer.state.fn == "fit" and bool(pruned.masked(names)):
+            pruned.add_masks(self._trainer, self.weights.live(), names)
+        return is_pruned
 
-    checkpoint = to_lightning(replace(source, tree=tree), averaging=False)
-    checkpoint["state_dict"] = state.weights.wrapped(tree["model"])
-    if in_place:
-        state.finish_weights(stored, tree)
-    else:
-        internals.show_to_module(checkpoint)
-        state.weights.look_again()
-        _load_adapted(state, tree, state.weights.rename(checkpoint["state_dict"]), where, strict=module.strict_loading)
-    if "ema" in tree and has_averaging(trainer):
-        averaged = to_lightning(replace(source, tree=tree), averaging=True)
-        checkpoint |= {key: state.weights.wrapped(averaged[key]) for key in _AVERAGED}
-        checkpoint["averaging_state"] = averaged["averaging_state"]
-    return checkpoint, tree
+    def rewrite(self, source: Source) -> Mapping[str, Any]:
+        self._internals.show_to_module(self._as_checkpoint(source))
+        weights: Mapping[str, Any] = self._checkpoint["state_dict"]
+        return weights
 
+    def _as_checkpoint(self, source: Source) -> dict[str, Any]:
+        self._checkpoint = to_lightning(source, averaging=False)
+        self._checkpoint["state_dict"] = self.weights.wrapped(source.tree["model"])
+        return self._checkpoint
 
-def _load_adapted(state: TrainingState, tree: Tree, weights: dict[str, Any], where: str, *, strict: bool) -> None:
-    """The average follows each key that the hook has renamed."""
-    live = state.weights.live()
-    if not strict:
-        weights = {name: weights.get(name, value) for name, value in live.items()}
-    state.weights.load(weights, where)
-    if "ema" in tree:
-        old_names = {id(value): name for name, value in tree["model"].items()}
-        stored_as = {name: old_names.get(id(value), name) for name, value in weights.items()}
-        average = {name: tree["ema"][old] for name, old in stored_as.items() if old in tree["ema"]}
-        tree["ema"] = average if strict else weights | average
-    if not tree["model"].keys() <= weights.keys():
-        tree["parameter_names"] = []  # they are the old ones, so the moments are matched by position
-    tree["model"] = weights
-    if isinstance(state.ema, EMA):
-        state.ema.reset()
-        if "ema" in tree:
-            state.ema.load_state_dict(tree)
+    def after_load(self, source: Source) -> None:
+        checkpoint = self._checkpoint if self.rewrites else self._as_checkpoint(source)
+        if "ema" in source.tree and self.keeps_average:
+            averaged = to_lightning(source, averaging=True)
+            checkpoint |= {key: self.weights.wrapped(averaged[key]) for key in _AVERAGED}
+            checkpoint["averaging_state"] = averaged["averaging_state"]
+        checkpoint.setdefault("callbacks", {})
+        self._internals.restore_callbacks(checkpoint)
 
 
 def load_for_inference(trainer: Any, internals: Internals, source: Source) -> None:
     convert_precision(trainer)
-    state = TrainingState(trainer.lightning_module)
-    stored = state.aligned(source, weights_only=True)
-    if not adapts_checkpoints(trainer.lightning_module):
-        state.weights.check(stored["model"], source.location)
-    checkpoint, _ = read_module(trainer, internals, state, source, stored, ReadBatch(), Tree())
-    checkpoint.setdefault("callbacks", {})
-    internals.restore_callbacks(checkpoint)
+    load_model(trainer.lightning_module, source, ModuleHooks(trainer, internals))
     internals.set_path(source.location)

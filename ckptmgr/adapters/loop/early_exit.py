@@ -12,12 +12,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from torch import nn
-
-from ckptmgr.core.checkpointer import Checkpointer
-from ckptmgr.core.stash import Stash
+from ckptmgr.core import Checkpointer, State
 from ckptmgr.errors import CheckpointError
-from ckptmgr.interop.source import Tree
 from ckptmgr.run.history import STARTS
 from ckptmgr.storage import reporting
 
@@ -30,70 +26,59 @@ _managers: Counter[str] = Counter()
 def settle_earlier_managers() -> None:
     """Otherwise each trial of a sweep would keep its model, and a retry would find its run locked."""
     while _unsaved:
-        leaving, _ = _unsaved.popitem()
-        if leaving.on_purpose:
-            leaving.flush()
+        early_exit, _ = _unsaved.popitem()
+        if early_exit.on_purpose:
+            early_exit.flush()
 
 
 class EarlyExit:
     def __init__(self, core: Checkpointer, flush: Callable[[], None]) -> None:
         self._core, self.flush = core, flush
-        _managers[core.lease.store.url] += 1
-        self._number = _managers[core.lease.store.url]
+        url = core.status.store.url
+        _managers[url] += 1
+        self._number = _managers[url]
         self.has_left = self.on_purpose = False
-        self.stash: Stash | None = None
-        core.on_close.append(self.forget)
 
     def keep_alive(self) -> None:
         _unsaved[self] = None
 
-    def note(self, step: int, *, for_good: bool = True) -> None:
+    def note(self, *, for_good: bool = True) -> None:
         """Call when a loop is left by `break`, `return` or an exception. One over batches may not be `for_good`."""
-        core = self._core
-        if core.closed:
+        if self._core.state is State.CLOSED:
             return
         self.forget()
-        core.step = step
         self.has_left, self.on_purpose = for_good, _is_left_by_a_statement()
-        if self.on_purpose or core.scores.pending:
+        if self.on_purpose or self._core.best_pending:
             self.keep_alive()
         if for_good:
-            self.hold_on()
+            self.stash_weights()
 
-    def hold_on(self) -> None:
-        """Keep the weights as they are for the last save, unless they have been kept since the last step."""
-        core, state = self._core, self._core.state
-        if self.stash is None or self.stash.progress != core.progress:
-            with suppress(Exception):  # the device may be full or broken, and that is the script's error to see
-                modules = {key: item.state_dict() for key, item in state.extra.items() if isinstance(item, nn.Module)}
-                self.stash = Stash(
-                    state.tree() | Tree(extra=modules), core.progress, core.options.max_staging_bytes, ["extra"]
-                )
+    def stash_weights(self) -> None:
+        with suppress(Exception):  # the device may be full or broken, and that is the script's error to see
+            self._core.stash(weights_only=True)
 
-    def finish_at_exit(self, *, in_a_batch: bool) -> None:
+    def finish_at_exit(self, step: int, *, in_a_batch: bool) -> None:
         """Save what is unsaved if the state is whole, and otherwise raise, unless the process is failing anyway."""
-        core, store = self._core, self._core.lease.store
-        newest = core.saver.save.summary if core.saver.save else core.lease.parent
-        saved = newest.step if newest else 0
-        if core.step == saved and not (core.scores.pending and core.ranks.size == 1):
+        status = self._core.status
+        store, is_alone = status.store, status.world_size == 1
+        if step == status.saved_step and not (self._core.best_pending and is_alone):
             return
         with reporting(f"list {store}"):
             if _managers[store.url] != self._number or not (store / STARTS).list():  # taken up again, or deleted
                 return
-        has_failed = hasattr(sys, "last_exc") or bool(core.signals.received)
-        if has_failed and not (self.on_purpose and core.ranks.size == 1):
+        if (hasattr(sys, "last_exc") or status.signal) and not (self.on_purpose and is_alone):
             return
         # multiprocessing leaves no trace of an exception.
         if not self.on_purpose and (in_a_batch or multiprocessing.parent_process()):
             raise CheckpointError(
-                f"The script has ended at step {core.step}, and {store} is saved up to step {saved}. "
+                f"The script has ended at step {step}, and {store} is saved up to step {status.saved_step}. "
                 "Use the manager in a with block, or call its close()."
             )
         self.flush()
 
     def forget(self) -> None:
         self.has_left = self.on_purpose = False
-        self.stash = None
+        self._core.drop_stash(weights_only=True)
         _unsaved.pop(self, None)
 
 

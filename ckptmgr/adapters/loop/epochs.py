@@ -4,25 +4,23 @@ A loop cannot be entered in the middle. On a resume within an epoch, the code be
 random state that it had, passes that were complete give nothing, and the saved state is then put back once more.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
 
 import torch
+from torch import nn
+from torch.amp import GradScaler
 
 from ckptmgr.adapters.loop.early_exit import EarlyExit
-from ckptmgr.adapters.loop.objects import Objects, Restored
-from ckptmgr.adapters.loop.variables import Variables
-from ckptmgr.core.checkpointer import Checkpointer
-from ckptmgr.core.stash import Stash
-from ckptmgr.errors import CheckpointError
+from ckptmgr.adapters.loop.variables import named_data
+from ckptmgr.core import Adapter, Checkpointer, Counters, Optimizers, Options, ResumableLoader, State
 from ckptmgr.interop.source import Tree
 from ckptmgr.log import log
-from ckptmgr.run.records import Ending, Reason
-from ckptmgr.training import rng
-from ckptmgr.training.loaders import is_ordinary, length
-from ckptmgr.training.resumable_loader import ResumableLoader
+from ckptmgr.run import Checkpoint
+from ckptmgr.storage import Location
 
 
 @dataclass
@@ -32,275 +30,371 @@ class _Epoch:
     group_counts: list[int]
     first_step: int
     passes: int = 0
-    """How many calls of `batches` came before `resumable`, or have ended if there is none."""
-    resumable: ResumableLoader | None = None
+    """How many calls of `batches` came before `loader`, or have ended if there is none."""
+    loader: ResumableLoader | None = None
     """The pass in progress, or the one that was left by `break`."""
     in_pass: bool = False
     step_at_fetch: int | None = None
     """Set from when a batch is handed out until the loop asks for the next."""
     scalers_at_fetch: list[object] = field(default_factory=list)
+    is_cut: bool = False
+    """Whether training has ended before the last batch."""
+    is_abandoned: bool = False
+    """Whether the script has rolled back in it."""
+    has_kept_edits: bool = False
 
     def close_pass(self) -> None:
-        if self.resumable is not None:
-            self.resumable.finish()
-            self.resumable, self.passes = None, self.passes + 1
+        if self.loader is not None:
+            self.loader.finish()
+            self.loader, self.passes = None, self.passes + 1
 
 
-class Epochs:
-    def __init__(self, core: Checkpointer, objects: Objects, leaving: EarlyExit) -> None:
-        self._core, self._objects, self._early_exit = core, objects, leaving
+class Epochs(Adapter):
+    def __init__(
+        self,
+        run: Location,
+        model: nn.Module,
+        options: Options,
+        optimizers: Optimizers,
+        ema: Any,
+        extra: Mapping[str, Any],
+    ) -> None:
+        self._model, self._options, self._optimizers = model, options, optimizers
         self.has_boundaries = False
         """Whether the loop has shown that it will come to points where a save can be made."""
-        self._current: _Epoch | None = None
-        self._restored: Restored | None = None
-        self._passes_per_epoch = 1
-        self._counted_by_epochs = self._passed_a_loop = self._warned = self._is_cut = False
-        self._max_steps: int | None = None
-        self.variables: Variables | None = None
+        self.variables: dict[str, Any] = {}
         """The script's, until its first pass has shown which of them is the data."""
-        core.on_close.append(self._let_go)
-
-    def _let_go(self) -> None:
-        """A loader that is left to the garbage collector waits five seconds for each of its workers."""
-        self._current = self.variables = None
-
-    def resume(self, restored: Restored | None) -> None:
-        self._restored = restored
-        self._passes_per_epoch = restored.loop.get("passes_per_epoch", 1) if restored else 1
-
-    def up_to_date(self) -> Checkpointer:
-        """The checkpointer, told of the steps made since it was last asked for."""
-        core = self._core
-        if core.closed:
-            raise CheckpointError(f"The manager of {core.lease.store} has been closed.")
-        core.step = self._objects.step
-        if self._restored and not self._current and core.step != self._restored.source.summary.step:
-            core.loaders.check_iterators(self._restored.loop.get("open_iterators", []))
-            self._restored = None  # the loop drives itself
-        return core
+        self._offset, self._last_epoch, self._batches = 0, -1, 0
+        self._current: _Epoch | None = None
+        self._restored: tuple[dict[str, Any], Counters] | None = None
+        """Until the loop is back there."""
+        self._passes_per_epoch = 1
+        self._max_steps: int | None = None
+        self._counted_by_epochs = self._passed_a_loop = self._is_advised = False
+        self.core = Checkpointer(run, self, model, options, ema=ema, extra=extra)
+        self._scalers = [item for item in (optimizers.scaler, *extra.values()) if isinstance(item, GradScaler)]
+        self._early_exit = EarlyExit(self.core, self.flush)
+        self.core.bind(optimizers)
+        self.core.watch_loads(self._before_loading)
 
     @property
-    def replaying(self) -> bool:
-        """Whether the loop is going over what the checkpoint has already counted."""
-        return bool(self._restored and self._current)
+    def step(self) -> int:
+        return self._offset + self._optimizers.steps
 
-    @property
-    def is_running(self) -> bool:
-        return self._counted_by_epochs or self.in_a_batch
+    def counters(self) -> Counters:
+        return Counters(self._offset + self._optimizers.steps, self._last_epoch, self._batches)
 
-    @property
-    def in_a_batch(self) -> bool:
-        return bool(self._current and self._current.in_pass)
-
-    @property
-    def in_an_epoch(self) -> bool:
-        return self._current is not None
-
-    @property
-    def was_left_in_a_batch(self) -> bool:
-        return bool(self._current and self._current.step_at_fetch is not None)
-
-    @property
-    def batches_are_done(self) -> bool:
-        """Whether the epoch has had as many whole passes as the one before."""
-        epoch = self._current
-        return bool(epoch and epoch.resumable is None and epoch.passes >= max(self._passes_per_epoch, 1))
-
-    def count_epoch_if_done(self, *, leaving: bool = False) -> None:
-        """A save after an epoch's last batches stands for the whole epoch, and so does one on `leaving` its loop."""
-        epoch, core = self._current, self._core
-        left = leaving and epoch and epoch.resumable is None and (epoch.passes or core.step > epoch.first_step)
-        if epoch and (self.batches_are_done or left) and core.epoch < epoch.number and not self._is_cut:
-            core.epoch, core.unsaved = epoch.number, True
-
-    def complete(self, tree: Tree) -> None:
-        epoch, loop = self._current, tree["loop"]
+    def save_state(self, tree: Tree) -> Tree:
+        epoch, loop, stored = self._current, tree["loop"], self._stored_loop()
         loop["passes_per_epoch"] = self._passes_per_epoch
-        if self._restored and "epoch" in self._restored.loop:
-            loop["epoch"] = self._restored.loop["epoch"]
-        elif (
-            epoch
-            and epoch.number > self._core.epoch
-            and (epoch.resumable is not None or self._core.step > epoch.first_step)
-        ):
+        if stored and "epoch" in stored:
+            loop["epoch"] = stored["epoch"]
+        elif epoch and epoch.number > self._last_epoch and (epoch.loader is not None or self.step > epoch.first_step):
             # A batch that was handed out, and has left neither a step nor a gradient, is still to be trained on.
             unused = (
-                self._objects.counts_steps
-                and self._core.step == epoch.step_at_fetch
+                self._optimizers.counts_steps
+                and self.step == epoch.step_at_fetch
                 and not any(loop["gradients"])
-                and all(map(is_, self._objects.scaler_marks(), epoch.scalers_at_fetch, strict=True))
+                and all(map(is_, self._scaler_marks(), epoch.scalers_at_fetch, strict=True))
             )
-            position = None if epoch.resumable is None else epoch.resumable.position(without_last=unused)
             loop["epoch"] = {
                 "origin": epoch.origin,
                 "group_counts": epoch.group_counts,
                 "passes": epoch.passes,
-                "cursor": position,
+                "cursor": None if epoch.loader is None else epoch.loader.position(without_last=unused),
             }
+        return tree
 
-    def is_done(self, count: int | None, max_steps: int | None) -> bool:
-        core = self._core
-        return core.declared_finished or _reaches(core.epoch + 1, count) or _reaches(self._objects.step, max_steps)
+    def load_state(self, loop: dict[str, Any], at: Counters) -> None:
+        self._restored, self._passes_per_epoch = (loop, at), loop.get("passes_per_epoch", 1)
+        self._offset, self._last_epoch, self._passed_a_loop = at.step - self._optimizers.steps, at.epoch, False
+        self._early_exit.forget()
+
+    def group_counts(self, loop: Mapping[str, Any]) -> Sequence[int]:
+        counts: Sequence[int] = loop.get("epoch", {}).get("group_counts", ())
+        return counts
+
+    def on_exit(self) -> None:
+        if self.has_boundaries:
+            in_a_batch = bool(self._current and self._current.step_at_fetch is not None)
+            self._early_exit.finish_at_exit(self.step, in_a_batch=in_a_batch)
+
+    def on_close(self) -> None:
+        self._early_exit.forget()
+        # A loader that is left to the garbage collector waits five seconds for each of its workers.
+        self._current, self.variables = None, {}
+
+    def _stored_loop(self) -> dict[str, Any] | None:
+        """That of the checkpoint which the loop has yet to return to. One that drives itself never does."""
+        if self._restored and not self._current and self.step != self._restored[1].step:
+            self._restored = None
+        return self._restored[0] if self._restored else None
+
+    def _scaler_marks(self) -> list[object]:
+        """Other objects after each update of a `GradScaler`, also of one that skipped the step."""
+        return [vars(item).get("_per_optimizer_states") for item in self._scalers]
+
+    @property
+    def _in_a_batch(self) -> bool:
+        return bool(self._current and self._current.in_pass)
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the script is inside `epochs` or `batches`."""
+        return (self._counted_by_epochs or self._in_a_batch) and not self._early_exit.has_left
+
+    @property
+    def _batches_are_done(self) -> bool:
+        """Whether the epoch has had as many whole passes as the one before."""
+        epoch = self._current
+        return bool(epoch and epoch.loader is None and epoch.passes >= max(self._passes_per_epoch, 1))
+
+    def _count_epoch_if_done(self, *, leaving: bool = False) -> None:
+        """A save after an epoch's last batches stands for the whole epoch, and so does one on `leaving` its loop."""
+        if (epoch := self._current) and not (epoch.is_cut or epoch.is_abandoned):
+            left = leaving and epoch.loader is None and (epoch.passes or self.step > epoch.first_step)
+            if self._batches_are_done or left:
+                self._last_epoch = max(self._last_epoch, epoch.number)
+
+    def restore(self, which: str | int | None, data: Mapping[str, Any] | None = None) -> Checkpoint | None:
+        core, epoch, step, is_training = self.core, self._current, self.step, self.is_training
+        if which == "best" and core.best_pending:  # it is saved first
+            self._count_epoch_if_done()
+        found = core.load(which, eager=True)
+        if core.state is not State.LOADED:
+            return found
+        if data is not None:
+            core.check_trial(data)
+        core.start()
+        if not is_training:
+            self._current, self._counted_by_epochs, self._max_steps = None, False, None
+        elif epoch:
+            is_untouched = (epoch.loader, epoch.passes, epoch.first_step) == (None, 0, step)
+            if is_untouched and epoch.number == self._last_epoch + 1:
+                self._start(epoch.number)
+            else:
+                epoch.is_abandoned, epoch.has_kept_edits = True, False
+                core.replay()
+        return found
+
+    def _keep_edits(self, epoch: _Epoch) -> None:
+        """What follows a rollback up to here is the script's answer to it. The rest of the epoch is not."""
+        if not epoch.has_kept_edits and self.core.state is State.RESUMING:
+            epoch.has_kept_edits = True
+            self.core.keep_edits()
+
+    def _leave_abandoned(self, epoch: _Epoch) -> None:
+        self._keep_edits(epoch)
+        self._current = None
+        if self._restored and self.core.state is State.RESUMING:
+            self.core.undo()
+            self._offset = self._restored[1].step - self._optimizers.steps
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        if self.is_training:  # then what was loaded is what the loop goes on with
+            self.core.drop_stash(weights_only=True)
+        self.core.report(metrics, within_epoch=self._in_a_batch or not self._current)
+        # Nothing would tell us before the weights change.
+        if self.core.best_pending and (
+            not self.has_boundaries or (self._in_a_batch and not self._optimizers.counts_steps)
+        ):
+            self.core.save_best()
+
+    def save(self, step: int | None, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
+        self._offset += 0 if step is None else step - self.step
+        self._last_epoch = self._last_epoch if epoch is None else epoch
+        if metrics is not None:
+            self.core.report(metrics, within_epoch=self._in_a_batch or not self._current, hold=bool(self._current))
+        self._count_epoch_if_done()
+        # A boundary that is about to come is the better place to stop.
+        self.core.save(may_stop=not (self._in_a_batch or self._batches_are_done))
+
+    def mark_step(self) -> None:
+        if self._in_a_batch:  # the end of the batch is the boundary
+            return
+        self._offset += not self._optimizers.counts_steps
+        self.has_boundaries = self._is_advised = True
+        if not self._counted_by_epochs:
+            self._early_exit.keep_alive()
+        self._count_epoch_if_done()
+        self.core.step_end()
+
+    def flush(self) -> None:
+        """Save what a loop has left unsaved, by `break` or by ending between two saves."""
+        if self.has_boundaries and self.core.state is State.TRAINING:
+            self._count_epoch_if_done(leaving=True)
+            self.core.flush()
+        else:
+            self.core.wait()
+
+    def _before_loading(self, by_load_weights: bool) -> None:
+        """Weights that are loaded after a loop, as for a final test, are no part of the training."""
+        if self.core.state is State.TRAINING and self.has_boundaries and not self._in_a_batch:
+            # A save takes every rank, and often one alone loads. A loop that drives itself may load at every step.
+            is_after = self._early_exit.has_left or (by_load_weights and not self._counted_by_epochs)
+            if is_after and self.core.status.world_size == 1:
+                self.flush()
+            self._early_exit.stash_weights()
 
     def epochs(self, count: int | None, max_steps: int | None) -> Iterator[int]:
-        core, self._max_steps = self.up_to_date(), max_steps
-        core.signals.listen()
-        core.end(None)
-        if (restored := self._restored) and self.is_done(count, max_steps):
-            if not core.ranks.rank:
-                log.info("The run has already finished, after %d epochs and %d steps.", core.epoch + 1, core.step)
-            if "epoch" not in restored.loop and (count == core.epoch + 1 or core.step == max_steps):
-                self._arrive_between_epochs(restored)
+        core, self._max_steps = self.core, max_steps
+
+        def is_done() -> bool:
+            return core.declared_finished or self.counters().reaches(count, max_steps)
+
+        core.hear_signals(True)
+        if (stored := self._stored_loop()) is not None and is_done():
+            step, epochs = self.step, self._last_epoch + 1
+            if not core.status.rank:
+                log.info("The run has already finished, after %d epochs and %d steps.", epochs, step)
+            if "epoch" not in stored and (count == epochs or step == max_steps):
+                self._arrive(replayed=self._passed_a_loop)
             else:  # what follows this loop ran before the checkpoint was saved
                 self._passed_a_loop = True
-        number = core.epoch + 1
-        while not (core.declared_finished or _reaches(number, count) or _reaches(self._objects.step, max_steps)):
+        while not is_done():
             self._counted_by_epochs = True
-            self._early_exit.forget()
-            self._start(number)
+            self._start(number := self._last_epoch + 1)
             try:
                 yield number
             except GeneratorExit:
-                self._early_exit.note(self._objects.step)
+                if self._current and self._current.is_abandoned:
+                    self._leave_abandoned(self._current)
+                self._early_exit.note()
                 raise
-            number += 1
-            self._end(final=_reaches(number, count) or _reaches(self._objects.step, max_steps))
+            if not self._end(count):
+                break
         self._counted_by_epochs, self._max_steps = False, None
         core.require_monitor(final=True)
-        core.wait()  # a script may end without close(), and must still hear of a failure
-        core.require_sound()
-        core.end(Ending.FINISHED)
-        core.signals.stop_listening()
-
-    def _cut_short(self) -> None:
-        """`max_steps` ends the epoch here. The rest of its code is no part of a run that is later given more steps."""
-        core = self._core
-        if not self._is_cut:
-            keys = ("loop", "rng_state", "scheduler", "scaler", "extra", "state", "ema", "ema_updates")
-            core.stash = Stash(core.tree(), core.progress, core.options.max_staging_bytes, keys)
-            self._is_cut = core.unsaved = True
+        core.finish()
+        core.hear_signals(False)
 
     def _start(self, number: int) -> None:
-        core, restored = self._core, self._restored
-        self.has_boundaries, self._is_cut, core.stash = True, False, None
-        if restored:
-            position = restored.loop.get("epoch")
+        core, stored = self.core, self._stored_loop()
+        self.has_boundaries = True
+        self._early_exit.forget()
+        core.drop_stash()
+        if stored is not None:
+            position = stored.get("epoch")
+            core.keep_edits()
             if position and (position["cursor"] or position["passes"]):
+                core.replay()
                 core.loaders.return_to(position["origin"])
             else:
-                if position and not core.ranks.rank:
+                if position and not core.status.rank:
                     log.warning("Not bit for bit: epoch %d starts again, as it did not use ckpt.batches().", number)
-                self._arrive_between_epochs(restored)
+                self._arrive(replayed=self._passed_a_loop)
             core.loaders.note_existing()
-        groups = [len(tracked.optimizer.param_groups) for tracked in core.state.optimizers]
-        self._current = _Epoch(number, core.loaders.rng_snapshot(), groups, core.step)
+        self._current = _Epoch(number, core.loaders.rng_snapshot(), self._optimizers.group_counts, self.step)
 
-    def _end(self, *, final: bool = False) -> None:
-        core, epoch = self.up_to_date(), self._current
+    def _arrive(self, *, replayed: bool) -> None:
+        """What the script has changed since the restore, such as a rate, is meant, unless it was `replayed`."""
+        assert self._restored
+        (stored, at), self._restored = self._restored, None
+        self.core.arrive(replayed=replayed and bool(stored))
+        self._offset = at.step - self._optimizers.steps
+
+    def _end(self, count: int | None = None) -> bool:
+        """Returns False if training has ended within the epoch."""
+        core, epoch = self.core, self._current
+        core.require("epochs", State.TRAINING, State.RESUMING)
         assert epoch
+        if epoch.is_abandoned:
+            self._leave_abandoned(epoch)
+            return True
         if self._restored:
-            self._arrive(self._restored)
+            self._arrive(replayed=True)
         epoch.close_pass()
-        self.variables = self._early_exit.stash = None
-        if self._is_cut:
-            self._current = None
-            core.flush(Reason.END)
-            return
-        if core.options.every_steps and core.step > epoch.first_step and not (core.steps_are_seen or self._warned):
-            self._warned = True
+        self._current, self.variables = None, {}
+        if epoch.is_cut:
+            core.drop_stash(weights_only=True)
+            core.flush()
+            return False
+        if self._options.every_steps and self.step > epoch.first_step and not self._is_advised:
+            self._is_advised = True
             log.warning("every_steps has no effect here: take the batches from ckpt.batches(), or call maybe_save().")
-        self._current, self._passes_per_epoch, core.epoch = None, epoch.passes, epoch.number
-        core.epoch_boundary(final=final or core.declared_finished)
+        self._passes_per_epoch, self._last_epoch = epoch.passes, epoch.number
+        core.epoch_end(final=core.declared_finished or self.counters().reaches(count, self._max_steps))
+        return True
+
+    def _cut_short(self, epoch: _Epoch) -> None:
+        """`max_steps` ends the epoch here. The rest of its code is no part of a run that is later given more steps."""
+        if not epoch.is_cut:
+            self.core.stash()
+            epoch.is_cut = True
 
     def batches(self, loader: Any) -> Iterator[tuple[int, Any]]:
-        core, objects = self.up_to_date(), self._objects
-        if self.in_a_batch:  # a validation within the pass
+        if self._in_a_batch:  # a validation within the pass
             yield from enumerate(loader)
             return
         if not self._counted_by_epochs:  # then an epoch lasts until the next pass, and takes in its validation
             if self._current:
                 self._end()
-            core.signals.listen()
-            self._early_exit.forget()
+            self.core.hear_signals(True)
+            self._start(self._last_epoch + 1)
             self._early_exit.keep_alive()
-            self._start(core.epoch + 1)
         epoch = self._current
         assert epoch
-        if not self._is_cut:
+        if not (epoch.is_cut or epoch.is_abandoned):
             epoch.close_pass()
-        if self._restored and epoch.passes < self._restored.loop["epoch"]["passes"]:
-            epoch.passes += 1
-            return
-        if self._is_cut or _reaches(objects.step, self._max_steps):
-            if torch.is_grad_enabled() and core.state.model.training:
-                self._cut_short()
-            else:  # a validation
+            if self._restored and epoch.passes < self._restored[0]["epoch"]["passes"]:
+                epoch.passes += 1
+                return
+        if epoch.is_cut or epoch.is_abandoned or self.counters().reaches(None, self._max_steps):
+            if not (torch.is_grad_enabled() and self._model.training):  # a validation
                 yield from enumerate(loader)
+            elif not epoch.is_abandoned:
+                self._cut_short(epoch)
             return
         bar = loader if type(loader).__module__.startswith("tqdm") else None
         loader = loader if bar is None else bar.iterable
-        if self.variables:
-            core.resume_check.trial.note_data(self.variables.fingerprints(self.variables.names_of(loader)))
-            self.variables = None
-        resumable = epoch.resumable = self._open_loader(loader)
+        self.core.note_data(named_data(self.variables, loader))
+        resumable = epoch.loader = self._open(loader)
         batches: Any = resumable.remaining()
         if bar is not None:
             bar.iterable, bar.n, bar.last_print_n, batches = batches, resumable.batches, resumable.batches, bar
-        total, epoch.in_pass = length(resumable), True
+        epoch.in_pass, self.variables = True, {}
         try:
-            for batch in batches:
-                epoch.step_at_fetch, epoch.scalers_at_fetch, core.unsaved = objects.step, objects.scaler_marks(), True
-                yield resumable.batches - 1, batch
-                if not objects.counts_steps:
-                    objects.step += 1
-                before, epoch.step_at_fetch = epoch.step_at_fetch, None
-                if self.up_to_date().step != before:
-                    if resumable.batches != total and (core.declared_finished or _reaches(core.step, self._max_steps)):
-                        self._cut_short()
-                        return
-                    self._early_exit.stash = None
-                    core.step_boundary(last_of_epoch=resumable.batches == total)
+            is_whole = yield from self._pass(epoch, resumable, batches)
         except GeneratorExit:
             if not self._counted_by_epochs:
-                self._early_exit.note(objects.step, for_good=False)
+                self._early_exit.note(for_good=False)
             raise
         finally:
             epoch.in_pass = False
             if bar is not None:  # the script may use it again
                 bar.iterable = loader
             resumable.release()
-        epoch.close_pass()
+            if epoch.is_abandoned:
+                (self._keep_edits if self._counted_by_epochs else self._leave_abandoned)(epoch)
+        if is_whole:
+            epoch.close_pass()
 
-    def _open_loader(self, loader: Any) -> ResumableLoader:
-        core, restored = self._core, self._restored
-        if is_ordinary(loader):
-            self._objects.iterated.add(id(loader))
-        resumable = ResumableLoader(loader, core.loaders, core.ranks.size)
-        position = restored.loop["epoch"]["cursor"] if restored else None
-        if position and (difference := resumable.resume(position)) and not core.ranks.rank:
+    def _pass(self, epoch: _Epoch, loader: ResumableLoader, batches: Any) -> Generator[tuple[int, Any], None, bool]:
+        core, total, limit = self.core, loader.total, math.inf if self._max_steps is None else self._max_steps
+        step = self.step
+        for batch in batches:
+            self._batches += 1
+            epoch.step_at_fetch = before = step
+            if self._scalers:
+                epoch.scalers_at_fetch = self._scaler_marks()
+            yield loader.batches - 1, batch
+            if epoch.is_abandoned:
+                return False
+            self._offset += not self._optimizers.counts_steps
+            step, epoch.step_at_fetch = self.step, None
+            if step != before:
+                if loader.batches != total and (step >= limit or core.declared_finished):
+                    self._cut_short(epoch)
+                    return False
+                self._is_advised = True
+                core.step_end(last_of_epoch=loader.batches == total)
+        return True
+
+    def _open(self, loader: Any) -> ResumableLoader:
+        resumable, stored = self.core.track(loader), self._stored_loop()
+        position = stored["epoch"]["cursor"] if stored else None
+        if position and (difference := resumable.resume(position)) and not self.core.status.rank:
             log.warning("Not bit for bit: %s.", difference)
-        if restored:
-            self._arrive(restored)
+        if stored:
+            self._arrive(replayed=True)
         return resumable if position else iter(resumable)
-
-    def _arrive(self, restored: Restored) -> None:
-        self._restored = None
-        with self._core.state.weights.unchanging():
-            self._objects.restore_again(restored)
-        self._early_exit.stash = None  # those loads were our own
-        self._core.loaders.check_iterators(restored.loop.get("open_iterators", []))
-
-    def _arrive_between_epochs(self, restored: Restored) -> None:
-        """What the script has changed since the restore, such as a rate, is meant, unless an earlier loop led here."""
-        if self._passed_a_loop and restored.loop:
-            self._arrive(restored)
-            return
-        self._restored = None
-        if restored.loop:
-            self._objects.restore_modes(restored.loop)
-            self._core.loaders.check_iterators(restored.loop["open_iterators"])
-        rng.restore(restored.random_state)
-
-
-def _reaches(count: int, limit: int | None) -> bool:
-    return limit is not None and count >= limit

@@ -1,33 +1,27 @@
 """The data of a plain loop, by the script's own names. A finished run never gets as far as handing it to us."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-
-from ckptmgr.training.datasets import fingerprint
 
 _MOST_MEMBERS = 100
 
 
-class Variables:
-    def __init__(self) -> None:
-        """Those of the nearest caller outside this package."""
-        frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("ckptmgr."):
-            frame = frame.f_back
-        named = {**frame.f_globals, **frame.f_locals}
-        self._values = {name: value for name, value in _with_members(named) if _may_be_data(value)}
+def script_variables() -> dict[str, Any]:
+    """Those of the nearest caller outside this package that may be data."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ckptmgr."):
+        frame = frame.f_back
+    return {name: value for name, value in _with_members({**frame.f_globals, **frame.f_locals}) if _may_be_data(value)}
 
-    def fingerprints(self, names: Collection[str]) -> dict[str, str]:
-        return {name: fingerprint(self._values[name]) for name in names if name in self._values}
 
-    def names_of(self, loader: Any) -> list[str]:
-        """Its dataset's, if the loader itself is made in the loop."""
-        for wanted in (loader, getattr(loader, "dataset", loader)):
-            if names := [name for name, value in self._values.items() if value is wanted]:
-                return sorted(names, key=len)[:1]
-        return []
+def named_data(variables: Mapping[str, Any], loader: Any) -> dict[str, Any]:
+    """The loader under its shortest name, or its dataset if the loader itself is made in the loop."""
+    for wanted in (loader, getattr(loader, "dataset", loader)) if variables else ():
+        if names := [name for name, value in variables.items() if value is wanted]:
+            return {min(names, key=len): wanted}
+    return {}
 
 
 def _with_members(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
