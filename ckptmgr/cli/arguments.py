@@ -6,11 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from ckptmgr.errors import NotFoundError, OptionError, listed
-from ckptmgr.run import Checkpoint, Listing
-from ckptmgr.run.history import STARTS
-from ckptmgr.run.transfer import file_size
-from ckptmgr.storage import Store, open_store, reporting
+from ckptmgr.errors import OptionError
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", hidden=True)]
@@ -52,38 +48,3 @@ def parse_which(text: str) -> str | int:
     if step is None and text not in ("last", "best", "release"):
         raise OptionError(f"Choose last, best or a step, not {text!r}.")
     return text if step is None else step
-
-
-def store_at(location: str, storage: str | None) -> Store:
-    if not location:  # an unset shell variable must not stand for the current directory
-        raise OptionError("The path is empty. For the current directory, give a dot.")
-    return open_store(location, parse_storage(storage))
-
-
-def is_run(listing: Listing) -> bool:
-    return bool(listing.checkpoints or listing.unreadable or listing.start)
-
-
-def run_around(checkpoint: Checkpoint) -> Listing | None:
-    """None for one that was copied out of its run, whose neighbours are then not looked at."""
-    parent = checkpoint.store.split()[0]
-    with reporting(f"list {parent}"):
-        listing = Listing.read(parent) if (parent / STARTS).list() else None
-    return listing if listing and checkpoint in listing.checkpoints else None
-
-
-def refuse_directory_of_runs(store: Store) -> None:
-    if file_size(store) is not None:
-        return
-    with reporting(f"list {store}"):
-        inside = sorted(name for name, size in store.list().items() if size is None)[:100]
-        if runs := [name for name in inside if (store / name / STARTS).list()]:
-            raise NotFoundError(f"{store} is not a run, but holds these: {listed(runs)}.")
-
-
-def read_run(store: Store) -> Listing:
-    listing = Listing.read(store)
-    if not is_run(listing):
-        refuse_directory_of_runs(store)
-        raise NotFoundError(f"There is no ckptmgr run at {store}.")
-    return listing

@@ -6,14 +6,15 @@ from typing import Annotated
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, store_at
-from ckptmgr.cli.sources import chosen
+from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.sources import own, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
 from ckptmgr.run import Checkpoint
-from ckptmgr.run.transfer import CopiedRun, copy_checkpoint, copy_run, file_size
+from ckptmgr.run.copying import CopiedRun, copy_checkpoint, copy_run
+from ckptmgr.run.listing import file_size
 from ckptmgr.run.verifying import releases_in
 from ckptmgr.storage import Store, reporting
-lazy from ckptmgr.release.transfer import copy_planned, plan_copy
+lazy from ckptmgr.release.copying import copy_planned, plan_copy
 
 
 def copy(
@@ -43,7 +44,7 @@ def copy(
       ckptmgr copy s3://bucket/exp exp-best --which best
     """
     origin, target = store_at(source, storage), store_at(destination, dest_storage or storage)
-    found, copied, plain = chosen(origin, which), CopiedRun(), []
+    found, copied, plain = own(origin, which), CopiedRun(), []
     # Each byte counts twice: once written, once read back.
     if isinstance(found, Checkpoint):
         with progress_bar("Copying and checking", 2 * found.manifest.size) as progress:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import AllowPickle, Json, Storage, parse_which, store_at
-from ckptmgr.cli.sources import use
+from ckptmgr.cli.arguments import AllowPickle, Json, Storage, parse_which
+from ckptmgr.cli.sources import store_at, use
 from ckptmgr.cli.terminal import Styled, print_json, progress_bar, say, table
-lazy from ckptmgr.interop.comparing import Difference, Movement, compare
+lazy from ckptmgr.interop.comparing import Difference, TensorChange, compare
 lazy from ckptmgr.interop.source import Source
 
 
@@ -42,8 +42,7 @@ def diff(
     stores = store_at(a, storage), store_at(a if b is None else b, storage)
     whiches = parse_which(which_a or ("best" if b is None else "last")), parse_which(which_b)
     first, second = (
-        use(store, lambda source: source, storage, allow_pickle, which)
-        for store, which in zip(stores, whiches, strict=True)
+        use(store, lambda source: source, allow_pickle, which) for store, which in zip(stores, whiches, strict=True)
     )
 
     with progress_bar("Comparing") as progress:
@@ -113,7 +112,7 @@ def _print_movement(difference: Difference, top: int) -> None:
     say((f"{len(moved):,} of {compared} moved", "bold"))
     furthest = max((item.relative for item in moved if math.isfinite(item.relative) and not item.is_integer), default=0)
 
-    def row(item: Movement) -> list[Styled]:
+    def row(item: TensorChange) -> list[Styled]:
         if math.isfinite(item.relative):
             bar = "█" * math.ceil(20 * item.relative / furthest) if furthest and not item.is_integer else ""
             return [item.name, formatting.percent(item.relative), f"{item.largest:.3g}", (bar, "cyan")]

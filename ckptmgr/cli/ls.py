@@ -6,16 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    Json,
-    RunArgument,
-    Storage,
-    refuse_directory_of_runs,
-    run_around,
-    store_at,
-)
-from ckptmgr.cli.sources import own, use
+from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage
+from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
@@ -68,7 +60,7 @@ def ls(
             complain(f"{problem}.")
     else:
         refuse_directory_of_runs(store)
-        entries = use(store, _foreign_entries, storage, allow_pickle)
+        entries = use(store, _foreign_entries, allow_pickle)
     if as_json:
         print_json(entries)
     elif listing:

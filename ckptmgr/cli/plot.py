@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import RunArgument, Storage, read_run, store_at
+from ckptmgr.cli.arguments import RunArgument, Storage
 from ckptmgr.cli.ls import Metric, chosen_metric
+from ckptmgr.cli.sources import read_run, store_at
 from ckptmgr.cli.terminal import say
 from ckptmgr.errors import CheckpointError, NotFoundError, OptionError
 from ckptmgr.run.timeline import Timeline

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import Json, RunArgument, Storage, read_run, store_at
+from ckptmgr.cli.arguments import Json, RunArgument, Storage
 from ckptmgr.cli.ls import entry_of, print_entries
+from ckptmgr.cli.sources import read_run, store_at
 from ckptmgr.cli.terminal import Styled, complain, print_json, progress_bar, say
 from ckptmgr.run.keep import Keep
 from ckptmgr.run.pruning import Pruning, recorded_keep

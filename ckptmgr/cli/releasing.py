@@ -5,18 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    RunArgument,
-    SourceArgument,
-    Storage,
-    Which,
-    parse_storage,
-    parse_which,
-    read_run,
-    store_at,
-)
-from ckptmgr.cli.sources import require
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, SourceArgument, Storage, Which, parse_storage, parse_which
+from ckptmgr.cli.sources import read_run, require, store_at
 from ckptmgr.cli.terminal import progress_bar, say
 from ckptmgr.errors import OptionError
 lazy from ckptmgr.config import read_metadata

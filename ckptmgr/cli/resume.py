@@ -12,16 +12,8 @@ import msgspec
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    RunArgument,
-    Storage,
-    parse_step,
-    refuse_directory_of_runs,
-    run_around,
-    store_at,
-)
-from ckptmgr.cli.sources import own, use
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, parse_step
+from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError, listed
 from ckptmgr.redact import SECRET, VARIABLE, redact_text
@@ -29,7 +21,7 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import Ending, Launch, Order, Reason
+from ckptmgr.run.records import Ending, Launch
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 lazy from ckptmgr.interop.source import Source
@@ -74,7 +66,7 @@ def resume(
         command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
 
     if listing is None:
-        redirect = _announce_foreign(store, start, storage, allow_pickle)
+        redirect = _announce_foreign(store, start, allow_pickle)
     else:
         redirect = _announce(listing) if start in (None, "last") else _announce_rollback(listing, str(start), storage)
     if launch:
@@ -115,19 +107,16 @@ def _announce(listing: Listing) -> Redirect:
 
 def _newest_whole(listing: Listing) -> Checkpoint:
     """By the sizes of its files. The trainer checks their contents as it reads them."""
-    problems = listing.unreadable_after(listing.select("last").order)
-    for checkpoint in sorted(listing.current, key=_preference, reverse=True):
-        if damage := [f"{checkpoint.store} has diverged"] if checkpoint.diverged else checkpoint.damage(read=False):
+    listing.select("last")  # which fails if none is readable, or all are set aside
+    problems = listing.passed_over()
+    for checkpoint in listing.fallbacks(resume=True):
+        if damage := checkpoint.damage(read=False):
             problems.append(damage[0])
             continue
         for problem in problems:
             complain(f"{problem}. Passing over that checkpoint.")
         return checkpoint
     raise DamagedError(f"{listing.store} has no whole checkpoint to resume from: {problems[0]}.")
-
-
-def _preference(checkpoint: Checkpoint) -> tuple[bool, Order]:
-    return checkpoint.manifest.reason != Reason.WITHIN_A_STEP, checkpoint.order
 
 
 def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Redirect:
@@ -150,7 +139,7 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
     return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
 
 
-def _announce_foreign(store: Store, start: str | None, storage: str | None, allow_pickle: bool) -> Redirect:
+def _announce_foreign(store: Store, start: str | None, allow_pickle: bool) -> Redirect:
     def announce(source: Source) -> None:
         if not source.resumable:
             raise CheckpointError(
@@ -162,7 +151,7 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
         say("Resuming from ", name, f", a {source.kind}, at {formatting.position(source.summary)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
-    use(store, announce, storage, allow_pickle)
+    use(store, announce, allow_pickle)
     return Redirect(resume=store.url)
 
 

@@ -8,8 +8,8 @@ import msgspec
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, parse_which, run_around, store_at
-from ckptmgr.cli.sources import use
+from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, parse_which
+from ckptmgr.cli.sources import run_around, store_at, use
 from ckptmgr.cli.terminal import Styled, print_json, say, table
 from ckptmgr.errors import listed
 from ckptmgr.run import Checkpoint
@@ -50,7 +50,7 @@ def show(
         else:
             _print_report(opened, report)
 
-    use(store_at(source, storage), tell, storage, allow_pickle, parse_which(which))
+    use(store_at(source, storage), tell, allow_pickle, parse_which(which))
 
 
 def _report(source: Source, with_tensors: bool) -> Report:

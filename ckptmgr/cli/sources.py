@@ -1,16 +1,46 @@
-"""Telling our own runs and checkpoints from other sources, and opening any, which is where torch comes in."""
+"""From an argument to the run, checkpoint or other source that it names. Only opening a source imports torch."""
 
 from collections.abc import Callable
 
-from ckptmgr.cli.arguments import is_run, parse_storage, parse_which
-from ckptmgr.errors import NotFoundError, OptionError
+from ckptmgr.cli.arguments import parse_storage, parse_which
+from ckptmgr.errors import NotFoundError, OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
-from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import MANIFEST
-from ckptmgr.run.transfer import file_size
-from ckptmgr.storage import Store, reporting
+from ckptmgr.run.history import STARTS
+from ckptmgr.run.listing import file_size, find_own
+from ckptmgr.storage import Store, open_store, reporting
 lazy from ckptmgr.interop.resolve import use_source
 lazy from ckptmgr.interop.source import Source
+
+
+def store_at(location: str, storage: str | None) -> Store:
+    if not location:  # an unset shell variable must not stand for the current directory
+        raise OptionError("The path is empty. For the current directory, give a dot.")
+    return open_store(location, parse_storage(storage))
+
+
+def run_around(checkpoint: Checkpoint) -> Listing | None:
+    """None for one that was copied out of its run, whose neighbours are then not looked at."""
+    parent = checkpoint.store.split()[0]
+    with reporting(f"list {parent}"):
+        listing = Listing.read(parent) if (parent / STARTS).list() else None
+    return listing if listing and checkpoint in listing.checkpoints else None
+
+
+def refuse_directory_of_runs(store: Store) -> None:
+    if file_size(store) is not None:
+        return
+    with reporting(f"list {store}"):
+        inside = sorted(name for name, size in store.list().items() if size is None)[:100]
+        if runs := [name for name in inside if (store / name / STARTS).list()]:
+            raise NotFoundError(f"{store} is not a run, but holds these: {listed(runs)}.")
+
+
+def read_run(store: Store) -> Listing:
+    listing = Listing.read(store)
+    if not listing.is_run:
+        refuse_directory_of_runs(store)
+        raise NotFoundError(f"There is no ckptmgr run at {store}.")
+    return listing
 
 
 def require(store: Store) -> Store:
@@ -21,27 +51,16 @@ def require(store: Store) -> Store:
     return store
 
 
-def own(store: Store) -> Checkpoint | Listing | None:
-    """The checkpoint or the run that is there. None for anything else that is."""
-    if file_size(require(store)) is not None and store.split()[1] != MANIFEST:
-        return None
-    return enclosing_checkpoint(store) or (listing if is_run(listing := Listing.read(store)) else None)
-
-
-def chosen(store: Store, which: str | None) -> Checkpoint | Listing | None:
-    found = own(store)
+def own(store: Store, which: str | None = None) -> Checkpoint | Listing | None:
+    """The checkpoint or the run that is there, or what `which` chooses from that run. None for any other source."""
+    found = find_own(require(store))
     if which and not isinstance(found, Listing):
         raise OptionError(f"--which chooses from a run, and {store} is not one.")
     return found.select(parse_which(which)) if which and isinstance(found, Listing) else found
 
 
 def use[Result](
-    store: Store,
-    action: Callable[[Source], Result],
-    storage: str | None,
-    allow_pickle: bool,
-    which: str | int = "last",
+    store: Store, action: Callable[[Source], Result], allow_pickle: bool, which: str | int = "last"
 ) -> Result:
     require(store)
-
-    return use_source(store.url, action, which, storage_options=parse_storage(storage), allow_pickle=allow_pickle)
+    return use_source(store, action, which, allow_pickle=allow_pickle)

@@ -5,22 +5,13 @@ from typing import Annotated
 import typer
 
 from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    Json,
-    OnlyWhich,
-    SourceArgument,
-    Storage,
-    parse_storage,
-    refuse_directory_of_runs,
-    store_at,
-)
-from ckptmgr.cli.sources import chosen
+from ckptmgr.cli.arguments import AllowPickle, Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.sources import own, refuse_directory_of_runs, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
 from ckptmgr.errors import DamagedError
 from ckptmgr.run import Checkpoint
+from ckptmgr.run.listing import file_size
 from ckptmgr.run.records import FILES, MANIFEST, TENSORS
-from ckptmgr.run.transfer import file_size
 from ckptmgr.run.verifying import Finding, checkpoint_damage, verify_run
 from ckptmgr.storage import Store
 lazy from ckptmgr.interop.verifying import verify_source
@@ -46,7 +37,7 @@ def verify(
     """
     store = store_at(source, storage)
     try:
-        findings = _examine(store, which, not quick, storage, allow_pickle)
+        findings = _examine(store, which, not quick, allow_pickle)
     except DamagedError as error:
         findings = [Finding(store, [str(error)])]
     problems = [problem for finding in findings for problem in finding.problems]
@@ -58,8 +49,8 @@ def verify(
     raise typer.Exit(1 if problems else 0)
 
 
-def _examine(store: Store, which: str | None, read: bool, storage: str | None, allow_pickle: bool) -> list[Finding]:
-    found = chosen(store, which)
+def _examine(store: Store, which: str | None, read: bool, allow_pickle: bool) -> list[Finding]:
+    found = own(store, which)
     if isinstance(found, Checkpoint):
         with progress_bar("Verifying", found.manifest.size) as progress:
             problems = checkpoint_damage(found, read=read, progress=progress)
@@ -73,14 +64,8 @@ def _examine(store: Store, which: str | None, read: bool, storage: str | None, a
     refuse_directory_of_runs(store)
     if file_size(store) is None and {FILES, TENSORS} <= store.list().keys():
         return [Finding(store, [f"{store}/{MANIFEST} is missing"])]
-
     with progress_bar("Verifying") as progress:
-        options = parse_storage(storage)
-        return [
-            Finding(
-                store, verify_source(store.url, storage_options=options, allow_pickle=allow_pickle, progress=progress)
-            )
-        ]
+        return [Finding(store, verify_source(store, allow_pickle=allow_pickle, progress=progress))]
 
 
 def _print_findings(findings: list[Finding], quick: bool) -> None:

@@ -16,7 +16,7 @@ from ckptmgr.engine.snapshot import Snapshot
 from ckptmgr.engine.staging import Staging
 from ckptmgr.interop.source import Tree
 from ckptmgr.options import Options
-from ckptmgr.release import huggingface
+from ckptmgr.release import formats
 from ckptmgr.run.records import WeightSet
 from ckptmgr.threads import spawn
 from ckptmgr.training import guard
@@ -77,7 +77,7 @@ class Capture:
                 tree["scored"] = weights
             self.soundness.note_new(state.watched(tree["model"], tree.get("extra", {})))
             tree["loop"]["excused"] = sorted(self.soundness.excused)
-            if files := huggingface.describe(state.released):
+            if files := formats.describe(state.released):
                 tree["files"] = files
             return state.encode(tree)
 

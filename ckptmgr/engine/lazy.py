@@ -4,7 +4,7 @@ import copy
 import math
 from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -88,6 +88,26 @@ def read_boxes(requests: Iterable[tuple[Stored, Box, Tensor]]) -> None:
             for device in {target.device for _, _, target in wanted if target.is_cuda}:
                 torch.cuda.current_stream(device).synchronize()
         origin.read(wanted)
+
+
+def pack_boxes[Key](
+    tensors: Iterable[tuple[Key, Sequence[int], int]], limit: int, alignment: int = 1
+) -> Iterator[list[tuple[Key, Box, int]]]:
+    """Cut tensors, each a key, a shape and an element size, into batches of boxes that fit `limit` bytes together.
+
+    Each box comes with its tensor's key and its offset in those bytes.
+    """
+    batch: list[tuple[Key, Box, int]] = []
+    used = 0
+    for key, shape, width in tensors:
+        for box in Box.whole(tuple(shape)).cut(limit // width) if all(shape) else ():
+            if used + box.volume * width > limit:
+                yield batch
+                batch, used = [], 0
+            batch.append((key, box, used))
+            used += -(-box.volume * width // alignment) * alignment
+    if batch:
+        yield batch
 
 
 class ReadBatch:

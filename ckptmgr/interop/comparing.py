@@ -1,7 +1,7 @@
 """What differs between two sources. Weights pass through in batches, so memory does not grow with the model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import LazyTensor, Stored, read_boxes
+from ckptmgr.engine.lazy import LazyTensor, Stored, pack_boxes, read_boxes
 from ckptmgr.engine.tensors import as_tensor, raw_bytes
 from ckptmgr.interop.inventory import dotted, dtype_name, settings
 from ckptmgr.interop.source import Source
@@ -22,7 +21,7 @@ _SLICE = 1 << 15  # few enough elements to stay in the cache, and for torch to w
 
 
 @dataclass
-class Movement:
+class TensorChange:
     """How far one tensor moved. Where a value that is not finite came or went, the distances are infinite."""
 
     name: str
@@ -63,14 +62,14 @@ class Difference:
     removed: dict[str, list[int]]
     reshaped: dict[str, tuple[list[int], list[int]]]
     retyped: dict[str, tuple[str, str]]
-    compared: list[Movement] = field(default_factory=list)
+    compared: list[TensorChange] = field(default_factory=list)
     """The tensors of one name and shape in both."""
 
     @property
-    def moved(self) -> list[Movement]:
+    def moved(self) -> list[TensorChange]:
         """The furthest first, relative to its length. Counters and tensors that began at zero would always lead."""
 
-        def rank(item: Movement) -> tuple[float, ...]:
+        def rank(item: TensorChange) -> tuple[float, ...]:
             return math.isfinite(item.distance), item.is_integer, not item.norm, -item.relative, -item.distance
 
         return sorted((item for item in self.compared if item.changed), key=rank)
@@ -83,7 +82,7 @@ def compare(a: Source, b: Source, *, live: bool = False, progress: Progress | No
     common = [name for name in first if name in second]
     dtypes = {name: (dtype_name(first[name]), dtype_name(second[name])) for name in common}
     return Difference(
-        settings=_changes(_described(a), _described(b)),
+        settings=_changed_settings(*(dict(dotted(settings(source))) for source in (a, b))),
         added={name: shape for name, shape in shapes_b.items() if name not in first},
         removed={name: shape for name, shape in shapes_a.items() if name not in second},
         reshaped={name: (shapes_a[name], shapes_b[name]) for name in common if shapes_a[name] != shapes_b[name]},
@@ -97,20 +96,17 @@ def _weights(source: Source, live: bool) -> dict[str, Stored]:
     return {name: value for name, value in weights.items() if isinstance(value, Tensor | LazyTensor)}
 
 
-def _described(source: Source) -> dict[str, Any]:
-    return dict(dotted(settings(source)))
-
-
-def _changes(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _changed_settings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
     sides = {key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values} for key in a | b}
     # By their text, since NaN differs from itself and True equals 1.
     return {key: pair for key, pair in sides.items() if len(pair) == 1 or repr(pair["a"]) != repr(pair["b"])}
 
 
-def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress | None) -> list[Movement]:
-    movements = {name: Movement(name, "int" in dtype_name(pair[0])) for name, pair in pairs.items()}
+def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress | None) -> list[TensorChange]:
+    changes = {name: TensorChange(name, "int" in dtype_name(pair[0])) for name, pair in pairs.items()}
     buffers = [aligned_buffer(BATCH_BYTES) for _ in range(2)]
-    for batch in _batches(pairs):
+    sized = ((name, a.shape, max(a.dtype.itemsize, b.dtype.itemsize)) for name, (a, b) in pairs.items())
+    for batch in pack_boxes(sized, BATCH_BYTES, 64):
         requests = []
         for name, box, offset in batch:
             for stored, buffer in zip(pairs[name], buffers, strict=True):
@@ -118,25 +114,10 @@ def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress | No
                 requests.append((stored, box, room.view(stored.dtype).view(box.size)))
         read_boxes(requests)
         for (name, _, _), (_, _, a), (_, _, b) in zip(batch, requests[::2], requests[1::2], strict=True):
-            movements[name].add(a.view(-1), b.view(-1))
+            changes[name].add(a.view(-1), b.view(-1))
         if progress:
             progress(sum(target.nbytes for _, _, target in requests))
-    return list(movements.values())
-
-
-def _batches(pairs: Mapping[str, tuple[Stored, Stored]]) -> Iterator[list[tuple[str, Box, int]]]:
-    """Boxes that fit a buffer together, each with its offset there."""
-    batch: list[tuple[str, Box, int]] = []
-    used = 0
-    for name, pair in pairs.items():
-        width, whole = max(stored.dtype.itemsize for stored in pair), Box.whole(tuple(pair[0].shape))
-        for box in whole.cut(BATCH_BYTES // width) if whole.volume else ():
-            if used + box.volume * width > BATCH_BYTES:
-                yield batch
-                batch, used = [], 0
-            batch.append((name, box, used))
-            used += -(-box.volume * width // 64) * 64
-    yield batch
+    return list(changes.values())
 
 
 def _doubles(tensor: Tensor) -> Tensor:

@@ -15,9 +15,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.sanitize import is_omitted
 from ckptmgr.errors import FormatError, listed
-from ckptmgr.interop.best import MAP
 from ckptmgr.interop.lightning_layout import HYPERPARAMETERS, to_lightning
-from ckptmgr.interop.roundtrip import LUGGAGE, pack
+from ckptmgr.interop.readers.training_dict import MAP
+from ckptmgr.interop.roundtrip import ROUNDTRIP_KEY, pack
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.schema import file_metadata, validate_checkpoint_metadata
@@ -32,8 +32,8 @@ def libreyolo_file(source: Source) -> dict[str, Any]:
     if left_out := len(source.tree["model"]) - len(flat["model"]):
         log.warning("Leaving out %d weights that are not under %s.", left_out, source.tree["network"])
     if source.resumable:
-        flat = {key: value for key, value in flat.items() if value is not None and not _is_empty(value)}
-        flat |= {**_best_keys(source), LUGGAGE: pack(source, "files", "scored")}
+        flat = {key: value for key, value in flat.items() if not _is_empty(value)}
+        flat |= {**_best_keys(source), ROUNDTRIP_KEY: pack(source, "files", "scored")}
         flat.pop("best_metric_mode", None)
     if flat.get("best_metric_key") != "fitness/custom":
         flat.pop("fitness_source", None)
@@ -50,7 +50,7 @@ def libreyolo_file(source: Source) -> dict[str, Any]:
 
 
 def _is_empty(value: object) -> bool:
-    return isinstance(value, dict) and not value
+    return value is None or (isinstance(value, dict) and not value)
 
 
 def _best_keys(source: Source) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def _best_keys(source: Source) -> dict[str, Any]:
 def lightning_file(source: Source) -> dict[str, Any]:
     checkpoint = to_lightning(source)
     average = () if "current_model_state" in checkpoint else ("ema", "ema_updates")
-    checkpoint[LUGGAGE] = pack(source, *_NOT_IN_LIGHTNING, *average, "scored", "parameter_names")
+    checkpoint[ROUNDTRIP_KEY] = pack(source, *_NOT_IN_LIGHTNING, *average, "scored", "parameter_names")
     if "callbacks" in checkpoint:  # a trainer without ours would warn that it is missing
         callbacks = checkpoint["callbacks"].items()
         checkpoint["callbacks"] = {key: state for key, state in callbacks if not key.startswith("LibreCheckpoint")}

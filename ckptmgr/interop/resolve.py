@@ -6,21 +6,19 @@ from functools import partial
 from msgspec.structs import replace
 
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
-from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.flat_file import BEST
-from ckptmgr.interop.folders import Folder, best_of
-from ckptmgr.interop.foreign import Opener, listing
+from ckptmgr.interop.foreign_run import BEST, ForeignRun, best_of
 from ckptmgr.interop.native import open_checkpoint
+from ckptmgr.interop.readers import READERS
+from ckptmgr.interop.readers.base import Opener
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.run import Checkpoint, Listing, Run
 from ckptmgr.run.checkpoint import PRUNED
-from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import FILES, MANIFEST, TENSORS
+from ckptmgr.run.listing import find_own
 from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import Location, StorageOptions, Store, open_store
 
-SourceLike = Location | Run | Checkpoint
+SourceLike = Location | Run | Checkpoint | Store
 Candidate = Callable[[], Source]
 
 
@@ -41,11 +39,11 @@ def use_source[Result](
     """
     if isinstance(which, bool) or not (isinstance(which, int) or which in ("last", "best", "release")):
         raise OptionError(f"which must be 'last', 'best' or a step, not {which!r}.")
-    candidates = _candidates(store_of(source, storage_options), which, Opener(allow_pickle, monitor))
+    candidates = _candidates(store_of(source, storage_options), which, Opener(READERS, allow_pickle, monitor))
     candidate = next(candidates)
     while True:
         try:
-            return action(_introduced(candidate(), monitor))
+            return action(_with_remarks(candidate(), monitor))
         except DamagedError as error:
             if (earlier := next(candidates, None)) is None:
                 raise
@@ -54,10 +52,11 @@ def use_source[Result](
 
 
 def store_of(source: SourceLike, storage_options: StorageOptions) -> Store:
-    return source.store if isinstance(source, Run | Checkpoint) else open_store(source, storage_options)
+    place = source.store if isinstance(source, Run | Checkpoint) else source
+    return place if isinstance(place, Store) else open_store(place, storage_options)
 
 
-def _introduced(source: Source, monitor: str | None) -> Source:
+def _with_remarks(source: Source, monitor: str | None) -> Source:
     summary = source.summary
     if source.checkpoint is None and monitor and summary.monitor not in (None, monitor):
         if summary.best:
@@ -70,37 +69,25 @@ def _introduced(source: Source, monitor: str | None) -> Source:
 
 def _candidates(store: Store, which: str | int, opener: Opener) -> Iterator[Candidate]:
     """What was asked for, and then whatever may stand in for it if it is damaged."""
-    if (file := ForeignFile.at(store)) and file.name != MANIFEST:
-        return iter([lambda: _chosen_in(opener.file(file), which, file.name)])
-    sizes = {} if file else listing(store)
-    try:
-        if checkpoint := enclosing_checkpoint(store):
-            return iter([partial(open_checkpoint, checkpoint)])
-    except DamagedError:
-        if file or FILES in sizes or TENSORS in sizes:  # other tools write a `manifest.json` too
-            raise
-    run = Listing.read(store)
-    if run.checkpoints or run.unreadable or run.start:
-        return _in_run(run, which)
-    if whole := opener.directory(store, sizes):
-        return iter([partial(_chosen_in, whole, which)])
-    if folder := Folder.find(store, sizes, opener):
-        return _in_folder(folder, which)
-    raise NotFoundError(f"There is no run or checkpoint at {store}.")
-
-
-def _in_folder(folder: Folder, which: str | int) -> Iterator[Candidate]:
-    chosen = folder.select(which)
-    log.info("Reading %s", chosen.location)
-    yield lambda: chosen
-    if which == "last":
-        yield from (partial(_chosen_in, item, which) for item in folder.newest_first(without=chosen.location))
+    found = find_own(store) or opener.find(store)
+    if isinstance(found, Checkpoint):
+        yield partial(open_checkpoint, found)
+    elif isinstance(found, Listing):
+        yield from _in_run(found, which)
+    elif isinstance(found, ForeignRun):
+        chosen = found.select(which)
+        log.info("Reading %s", chosen.location)
+        yield lambda: chosen
+        if which == "last":
+            yield from (partial(_chosen_in, item, which) for item in found.newest_first(without=chosen.location))
+    else:
+        yield partial(_chosen_in, found, which, store.split()[1])
 
 
 def _in_run(run: Listing, which: str | int, chances: int = 3) -> Iterator[Candidate]:
     chosen, earlier = run.select(which), []
     if which == "last" or (which == "release" and not chosen.manifest.scored):
-        earlier = [item for item in reversed(run.current) if item.order < chosen.order and not item.diverged]
+        earlier = [item for item in run.fallbacks() if item.order < chosen.order]
         for problem in run.unreadable_after(chosen.order):
             log.warning("%s. Using the checkpoint before.", problem)
     yield partial(open_checkpoint, chosen)

@@ -9,11 +9,11 @@ from ckptmgr.errors import DamagedError
 from ckptmgr.interop.source import Source, Tree
 from ckptmgr.run.records import RunSummary
 
-LUGGAGE = "ckptmgr"
+ROUNDTRIP_KEY = "ckptmgr"
 
 
 def pack(source: Source, *parts: str) -> dict[str, Any]:
-    """The standing, and those parts of the tree that the other format has no place for."""
+    """The summary, and those parts of the tree that the other format has no place for."""
     fields = {name: getattr(source.summary, name) for name in RunSummary.__struct_fields__}
     tree = {name: value for name, value in source.tree.items() if name in parts}
     return {"standing": msgspec.to_builtins(RunSummary(**fields)), "tree": tree}
@@ -24,7 +24,9 @@ def unpack(roundtrip: Any, source: Source) -> None:
         summary = msgspec.convert(roundtrip["standing"], RunSummary)
         msgspec.convert(roundtrip["tree"], Tree)
     except (msgspec.ValidationError, KeyError, TypeError) as error:
-        raise DamagedError(f"The key {LUGGAGE} of {source.location} is not what convert writes: {error}") from error
+        raise DamagedError(
+            f"The key {ROUNDTRIP_KEY} of {source.location} is not what convert writes: {error}"
+        ) from error
     source.tree.update(roundtrip["tree"])
     source.summary = replace(summary, best=summary.best and replace(summary.best, order=None))
     source.open_best = lambda: source if source.holds_best else None

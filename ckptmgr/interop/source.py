@@ -60,7 +60,7 @@ class Source:
     checkpoint: Checkpoint | None = None
     """Set for our own format."""
     open_best: Callable[[], Source | None] = lambda: None
-    """The source that holds the weights of `standing.best`: this one, one beside it, or none."""
+    """The source that holds the weights of `summary.best`: this one, one beside it, or none."""
     widen: Callable[[], None] = lambda: None
     """If `tree` is one rank's, adds to it what only the other ranks held."""
     remarks: list[str] = field(default_factory=list)

@@ -1,15 +1,16 @@
 """Weights and optimizer states as other programs save them, brought into the tree's layout."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckptmgr.engine.lazy import Stored
+from ckptmgr.engine.lazy import LazyTensor, Stored, materialize
 from ckptmgr.errors import FormatError, listed
-from ckptmgr.interop.best import finite
 from ckptmgr.interop.source import Tree
 
 _WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -86,9 +87,17 @@ def set_optimizers(tree: Tree, optimizers: list[dict[str, Any]]) -> None:
 def steps_taken(optimizer: Mapping[str, Any]) -> int:
     """As far as it counts them: SGD does not."""
     first = next((state for state in optimizer["state"].values() if isinstance(state, dict) and "step" in state), {})
-    return whole(first.get("step")) or 0
+    return whole_number(first.get("step")) or 0
 
 
-def whole(value: Any, least: int = 0) -> int | None:
-    number = finite(value)
+def finite_number(value: Any) -> float | None:
+    """A number, or a tensor that holds one."""
+    if getattr(value, "shape", None) in ((), (1,)):
+        value = (materialize(value) if isinstance(value, LazyTensor) else value).item()
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    return float(value) if is_number and abs(value) <= sys.float_info.max else None
+
+
+def whole_number(value: Any, least: int = 0) -> int | None:
+    number = finite_number(value)
     return int(number) if number is not None and number.is_integer() and least <= number < 2**63 else None

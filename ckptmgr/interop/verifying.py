@@ -1,22 +1,21 @@
 """Checking a foreign file, a release or an export's sidecar, as far as its format allows."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import LazyTensor, map_children, read_boxes
-from ckptmgr.errors import DamagedError, NotFoundError
-from ckptmgr.interop import hub
-from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.folders import Folder
-from ckptmgr.interop.foreign import Opener, listing
+from ckptmgr.engine.lazy import LazyTensor, map_children, pack_boxes, read_boxes
+from ckptmgr.errors import DamagedError
+from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile
+from ckptmgr.interop.foreign_run import ForeignRun
+from ckptmgr.interop.readers import READERS
+from ckptmgr.interop.readers.base import Opener
+from ckptmgr.interop.readers.release import checker, listed_file, provenance_in
 from ckptmgr.interop.resolve import SourceLike, store_of
 from ckptmgr.interop.source import Source
 from ckptmgr.run.checkpoint import Progress
-from ckptmgr.run.provenance import PROVENANCE, Provenance
+from ckptmgr.run.provenance import Provenance
 from ckptmgr.schema import validate_checkpoint_metadata, validate_export_metadata
 from ckptmgr.schema.export import SIDECARS
 from ckptmgr.storage import StorageOptions, Store
@@ -32,7 +31,7 @@ def verify_source(
     progress: Progress | None = None,
 ) -> list[str]:
     """One message for each problem. What cannot be checked at all, such as an unknown format, is an error instead."""
-    store, opener = store_of(location, storage_options), Opener(allow_pickle)
+    store, opener = store_of(location, storage_options), Opener(READERS, allow_pickle)
     try:
         return list(_problems(store, opener, progress or (lambda _: None)))
     except DamagedError as error:
@@ -40,43 +39,32 @@ def verify_source(
 
 
 def _problems(store: Store, opener: Opener, progress: Progress) -> Iterator[str]:
-    def check(open_source: Callable[[], Source | None]) -> Iterator[str]:
-        try:
-            if source := open_source():
-                _read_everything(source, progress)
-                yield from _schema_problems(source)
-        except DamagedError as error:
-            yield str(error)
-
-    if file := ForeignFile.at(store):
-        is_export = file.name.endswith((*SIDECARS, *(suffix.removesuffix(".json") for suffix in SIDECARS)))
-        yield from _sidecar_problems(file) if is_export else check(lambda: opener.at(store))
-        return
-    sizes = listing(store)
-    if provenance := hub.provenance_in(store, sizes):
-        problems = list(_release_problems(store, sizes, provenance, progress))
-        yield from problems or _schema_problems(opener.directory(store, sizes))
-    elif source := opener.directory(store, sizes):
-        yield from check(lambda: source)
-    elif folder := Folder.find(store, sizes, opener):
-        for name in folder.names:
-            yield from check(partial(folder.open, name))
+    file = ForeignFile.at(store)
+    if file and f"{file.name.removesuffix('.json')}.json".endswith(tuple(SIDECARS)):
+        yield from _sidecar_problems(file)
+    elif not file and (provenance := provenance_in(directory := ForeignDirectory(store))):
+        problems = list(_release_problems(directory, provenance, progress))
+        yield from problems or _schema_problems(opener.directory(directory))
+    elif isinstance(found := opener.find(store), ForeignRun):
+        for name in found.names:
+            try:
+                yield from _source_problems(found.open(name), progress)
+            except DamagedError as error:
+                yield str(error)
     else:
-        raise NotFoundError(f"There is no checkpoint at {store}.")
+        yield from _source_problems(found, progress)
 
 
-def _release_problems(store: Store, sizes: hub.Sizes, provenance: Provenance, progress: Progress) -> Iterator[str]:
+def _release_problems(directory: ForeignDirectory, provenance: Provenance, progress: Progress) -> Iterator[str]:
     for name, expected in provenance.files.items():
         try:
-            if (size := sizes.get(name)) is None:
-                raise DamagedError(f"{store} is missing {name}, which {PROVENANCE} lists")
-            file = ForeignFile(store, name, size)
-            if size != expected.size:
+            file = listed_file(directory, name)
+            if file.size != expected.size:
                 file.head()
-            if size < expected.size:
+            if file.size < expected.size:
                 raise file.truncated(expected.size)
-            hub.checker(file, expected)()
-            progress(size)
+            checker(file, expected)()
+            progress(file.size)
         except DamagedError as error:
             yield str(error)
 
@@ -98,22 +86,15 @@ def _schema_problems(source: Source | None) -> list[str]:
     return [f"{source.location}: {error}" for error in errors]
 
 
-def _read_everything(source: Source, progress: Progress) -> None:
-    """A batch at a time, so that a model larger than memory can be checked."""
+def _source_problems(source: Source, progress: Progress) -> list[str]:
+    """It is read a batch at a time, so that a model larger than memory can be checked."""
     tensors: dict[LazyTensor, None] = {}
 
     def collect(_: object, value: Any) -> Any:
         return tensors.setdefault(value) if isinstance(value, LazyTensor) else map_children(value, collect)
 
     collect(None, source.tree)
-    batches: list[list[tuple[LazyTensor, Box]]] = [[]]
-    room = _BATCH_BYTES
-    for tensor in tensors:
-        for box in Box.whole(tensor.shape).cut(_BATCH_BYTES // tensor.dtype.itemsize):
-            if (room := room - box.volume * tensor.dtype.itemsize) < 0:
-                batches.append([])
-                room = _BATCH_BYTES - box.volume * tensor.dtype.itemsize
-            batches[-1].append((tensor, box))
-    for batch in batches:
-        read_boxes((tensor, box, torch.empty(box.size, dtype=tensor.dtype)) for tensor, box in batch)
-        progress(sum(box.volume * tensor.dtype.itemsize for tensor, box in batch))
+    for batch in pack_boxes(((tensor, tensor.shape, tensor.dtype.itemsize) for tensor in tensors), _BATCH_BYTES):
+        read_boxes((tensor, box, torch.empty(box.size, dtype=tensor.dtype)) for tensor, box, _ in batch)
+        progress(sum(box.volume * tensor.dtype.itemsize for tensor, box, _ in batch))
+    return _schema_problems(source)

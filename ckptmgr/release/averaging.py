@@ -1,6 +1,5 @@
 """`average`: a release from the mean weights of several checkpoints."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,18 +10,22 @@ from ckptmgr.engine.lazy import LazyTensor, Stored, materialize, read_boxes
 from ckptmgr.engine.reading import Reader
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import NotFoundError, OptionError, listed
-from ckptmgr.interop.folders import Folder
-from ckptmgr.interop.foreign import Opener, listing
+from ckptmgr.interop.files.foreign import ForeignDirectory
+from ckptmgr.interop.foreign_run import ForeignRun
 from ckptmgr.interop.native import open_checkpoint
+from ckptmgr.interop.readers import READERS
+from ckptmgr.interop.readers.base import Opener
 from ckptmgr.interop.resolve import SourceLike, store_of
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.release.precision import plain_floats, quant_manifest
 from ckptmgr.release.publishing import ancestor, release
 from ckptmgr.release.quantized import find_quantized
-from ckptmgr.release.request import DTypeLike, Files, ReleaseRequest
+from ckptmgr.release.request import DTypeLike, Files, parse_request
 from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
+from ckptmgr.run.keep import ranked
+from ckptmgr.run.listing import find_own
 from ckptmgr.storage import Location, StorageOptions, Store
 
 
@@ -40,7 +43,7 @@ def average(
     progress: Progress | None = None,
 ) -> str:
     """Release the mean weights of a run's `best` or `last` so many checkpoints. The rest is as in `publish`."""
-    request = ReleaseRequest.parse(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
+    request = parse_request(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
     count = last if best is None else best
     if (best is None) == (last is None) or type(count) is not int or count < 1:
         raise OptionError("Give either best or last, as the number of checkpoints to average: 1 or more.")
@@ -58,26 +61,27 @@ def average(
 
 
 def _choose(store: Store, count: int, *, by_score: bool) -> list[Source]:
-    run = Listing.read(store)
-    if not (run.checkpoints or run.unreadable) and (folder := Folder.find(store, listing(store), Opener())):
+    run = find_own(store) or Opener(READERS).run(ForeignDirectory(store))
+    if isinstance(run, ForeignRun):
         if by_score:
             raise OptionError(f"{store} is another trainer's run, which does not score each file. Average the last.")
-        return _first(count, [(item.summary.step, item) for item in folder.newest_first()], store, by_score=False)
+        return _first(count, [(item.summary.step, item) for item in run.newest_first()], store, by_score=False)
+    if not isinstance(run, Listing):
+        raise NotFoundError(f"{store} is not a run, so it has no readable checkpoints to average.")
     chosen = run.select("release" if by_score else "last").manifest  # fails if there is none, or the best is gone
     for problem in run.unreadable.values():
         log.warning("%s. Passing over it.", problem)
-    usable = [item for item in reversed(run.current) if not item.diverged]
+    usable = run.fallbacks()
     if by_score:
-        monitor, sign = chosen.monitor or "", -1 if chosen.mode == "max" else 1
-        scored = [item for item in usable if math.isfinite(item.metrics.get(monitor, math.nan))]
-        usable = sorted(scored, key=lambda item: (sign * item.metrics[monitor], item.order))
+        by_order = {item.order: item for item in usable}
+        usable = [by_order[item.order] for item in ranked([item.manifest for item in usable[::-1]], chosen)]
     return list(map(open_checkpoint, _first(count, [(item.step, item) for item in usable], store, by_score=by_score)))
 
 
-def _first[Item](count: int, ranked: list[tuple[int, Item]], run: Store, *, by_score: bool) -> list[Item]:
+def _first[Item](count: int, preferred: list[tuple[int, Item]], run: Store, *, by_score: bool) -> list[Item]:
     """Each step counts once."""
     by_step: dict[int, Item] = {}
-    for step, item in ranked:
+    for step, item in preferred:
         by_step.setdefault(step, item)
     if len(by_step) < count:
         kind, option = ("scored", "keep_best") if by_score else ("usable", "keep_last")

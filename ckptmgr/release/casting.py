@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ckptmgr.engine.boxes import Box
-from ckptmgr.engine.lazy import Stored, read_boxes
+from ckptmgr.engine.lazy import Stored, pack_boxes, read_boxes
 from ckptmgr.engine.shard import row_major
-from ckptmgr.engine.tensors import as_tensor, raw_bytes
+from ckptmgr.engine.tensors import as_tensor, copy_all, raw_bytes
 from ckptmgr.errors import CheckpointError, listed
 from ckptmgr.release.quantized import FLOATS, find_quantized
 from ckptmgr.run.checkpoint import Progress
-from ckptmgr.storage import Write, aligned_buffer
+from ckptmgr.storage import Bytes, Write, aligned_buffer
 
 BATCH_BYTES = 32 << 20
-Batch = list[tuple[str, Box]]
+Batch = list[tuple[str, Box, int]]
 
 
 class CastOverflowError(CheckpointError):
@@ -58,6 +58,27 @@ class Cast:
             if self._progress:
                 self._progress(values.nbytes)
 
+    def gather(self) -> dict[str, Tensor]:
+        """Every tensor in one buffer, each with a storage of its own, since torch saves a view's whole storage."""
+        names = self.ordered(self.tensors)
+        rest = memory = aligned_buffer(sum(map(self.nbytes, names)))
+
+        def append(data: Bytes) -> None:
+            nonlocal rest
+            copy_all([as_tensor(rest[: len(data)])], [as_tensor(data)])
+            rest = rest[len(data) :]
+
+        self.write(names, append)
+        tensors, offset = {}, 0
+        for name in names:
+            dtype, shape, size = self.dtypes[name], self.tensors[name].shape, self.nbytes(name)
+            flat = (
+                torch.frombuffer(memory[offset : offset + size], dtype=dtype) if size else torch.empty(0, dtype=dtype)
+            )
+            tensors[name] = flat.view(shape)
+            offset += size
+        return tensors
+
     def spare_overflowing(self) -> None:
         """Find every tensor that its new dtype cannot hold, and leave it in its own."""
         changing = self.ordered(name for name, tensor in self.tensors.items() if self.dtypes[name] != tensor.dtype)
@@ -70,35 +91,25 @@ class Cast:
 
     def _batches(self, names: Iterable[str]) -> Iterator[Batch]:
         for route, group in itertools.groupby(names, self._route):
-            room = limit = BATCH_BYTES // max(dtype.itemsize for dtype in route)
-            batch: Batch = []
-            for name in group:
-                for box in Box.whole(self.tensors[name].shape).cut(limit):
-                    if box.volume > room:
-                        yield batch
-                        batch, room = [], limit
-                    if box.volume:
-                        batch.append((name, box))
-                        room -= box.volume
-            if batch:
-                yield batch
+            width = max(dtype.itemsize for dtype in route)
+            yield from pack_boxes(((name, self.tensors[name].shape, width) for name in group), BATCH_BYTES)
 
     def _convert(self, batch: Batch) -> tuple[Tensor, list[str]]:
         """The values in their new dtype, which last until the next batch, and the tensors that overflowed."""
         new, old = self._route(batch[0][0])
-        offsets = [0, *itertools.accumulate(box.volume for _, box in batch)]
+        offsets = [0, *itertools.accumulate(box.volume for _, box, _ in batch)]
         before, after = (
             as_tensor(buffer).view(dtype)[: offsets[-1]]
             for buffer, dtype in zip(self._buffers, (old, new), strict=True)
         )
         read_boxes(
             (self.tensors[name], box, before.as_strided(box.size, row_major(box.size), offset))
-            for (name, box), offset in zip(batch, offsets, strict=False)
+            for (name, box, _), offset in zip(batch, offsets, strict=False)
         )
         after = before if new == old else after.copy_(before)
         if _surely_finite(after):
             return after, []
-        spans = [(name, slice(*span)) for (name, _), span in zip(batch, itertools.pairwise(offsets), strict=True)]
+        spans = [(name, slice(*span)) for (name, *_), span in zip(batch, itertools.pairwise(offsets), strict=True)]
         suspects = [(name, span) for name, span in spans if not _surely_finite(after[span])]
         suspects = [(name, span) for name, span in suspects if name not in self._disguised]
         self._refuse("NaN", [name for name, span in suspects if after[span].isnan().any()])

@@ -1,8 +1,8 @@
 """`convert`: a whole training state, from any source into a new run, a LibreYOLO file or a Lightning checkpoint."""
 
-import io
 from collections.abc import Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,20 +10,19 @@ import torch
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.errors import InUseError, OptionError
 from ckptmgr.interop.exporting import libreyolo_file, lightning_file
-from ckptmgr.interop.files import ForeignFile
 from ckptmgr.interop.importing import import_source
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
-from ckptmgr.release import local, remote
+from ckptmgr.release.placing import place_file
 from ckptmgr.run import Listing
 from ckptmgr.run.history import STARTS
+from ckptmgr.run.listing import file_size
 from ckptmgr.run.records import FILES, MANIFEST
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.schema import file_metadata
-from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
+from ckptmgr.storage import Location, StorageOptions, Store, Write, open_store, reporting
 from ckptmgr.storage.local import LOCK
-from ckptmgr.storage.store import Write
 
 _LAYOUTS = {".pt": libreyolo_file, ".pth": libreyolo_file, ".ckpt": lightning_file}
 
@@ -52,12 +51,11 @@ def convert(
         if layout is None:
             _start_run(opened, target)
         else:
-            place = local.place_file if isinstance(target, LocalStore) else remote.place_file
-            place(target, partial(_save, layout(opened)))
+            place_file(target, partial(_save, layout(opened)))
         log.info("Converted %s, at step %d, to %s", opened.location, opened.summary.step, target)
 
     with reporting(f"convert to {target}"):
-        if ForeignFile.at(target) or (_is_used(target) if layout is None else target.list()):
+        if file_size(target) is not None or (_is_used(target) if layout is None else target.list()):
             raise InUseError(f"{target} exists already, and convert replaces nothing. Choose another destination.")
         if MANIFEST in (names := directory.list()) and FILES in names:
             raise OptionError(f"{directory} is a checkpoint, and holds nothing else. Choose another destination.")
@@ -96,13 +94,4 @@ def _start_run(source: Source, target: Store) -> None:
 
 
 def _save(contents: dict[str, Any], write: Write) -> None:
-    torch.save(contents, _Sink(write))  # type: ignore[arg-type]
-
-
-class _Sink(io.RawIOBase):
-    def __init__(self, write: Write) -> None:
-        self._write = write
-
-    def write(self, data: Any) -> int:
-        self._write(data)
-        return len(data)
+    torch.save(contents, SimpleNamespace(write=write, flush=lambda: None))

@@ -12,14 +12,14 @@ from ckptmgr.release.quantized import FLOATS, find_quantized
 
 _REMAINDERS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _LIBREYOLO_CONSTANTS = ("_q_", "weight_block_")
-Manifest = Mapping[str, Any]
+Quant = Mapping[str, Any]
 
 
-def quant_manifest(metadata: Mapping[str, Any]) -> Manifest | None:
+def quant_manifest(metadata: Mapping[str, Any]) -> Quant | None:
     return metadata.get("quant") if "schema_version" in metadata else None
 
 
-def plain_floats(weights: Mapping[str, Any], manifest: Manifest | None) -> list[str]:
+def plain_floats(weights: Mapping[str, Any], manifest: Quant | None) -> list[str]:
     """The tensors that are ordinary numbers. In a LibreYOLO file the schema says which are not."""
     floats = [name for name, tensor in weights.items() if isinstance(tensor, Stored) and tensor.dtype in FLOATS]
     if manifest:
@@ -28,7 +28,7 @@ def plain_floats(weights: Mapping[str, Any], manifest: Manifest | None) -> list[
     return [name for name in floats if name not in codes and name not in constants]
 
 
-def to_cast(weights: Mapping[str, Any], manifest: Manifest | None) -> list[str]:
+def to_cast(weights: Mapping[str, Any], manifest: Quant | None) -> list[str]:
     names = plain_floats(weights, manifest)
     if not manifest or has_remainder(manifest):
         return names
@@ -39,16 +39,16 @@ def to_cast(weights: Mapping[str, Any], manifest: Manifest | None) -> list[str]:
     return [name for name in names if name not in marked]
 
 
-def is_cast_recipe(manifest: Manifest) -> bool:
+def is_cast_recipe(manifest: Quant) -> bool:
     return manifest["recipe"] in _REMAINDERS.values()
 
 
-def has_remainder(manifest: Manifest) -> bool:
+def has_remainder(manifest: Quant) -> bool:
     """Whether LibreYOLO loads every ordinary tensor in one dtype, whatever the file has."""
     return is_cast_recipe(manifest) or manifest.get("state") == "finalized"
 
 
-def after_cast(manifest: Manifest, dtype: torch.dtype, where: str) -> Manifest:
+def after_cast(manifest: Quant, dtype: torch.dtype, where: str) -> Quant:
     if not has_remainder(manifest):
         return {key: value for key, value in manifest.items() if key != "remainder"}
     allowed = [manifest["recipe"]] if is_cast_recipe(manifest) else ["fp16", "fp32"]

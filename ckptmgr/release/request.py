@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -11,14 +10,15 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import NotFoundError, OptionError
-from ckptmgr.release.output import Producer
+from ckptmgr.release.draft import ReleaseRequest
+from ckptmgr.release.formats import file_suffix
+from ckptmgr.release.streaming import Producer
 from ckptmgr.run.checkpoint import Progress
-from ckptmgr.run.records import CHUNK
-from ckptmgr.storage import Location, StorageOptions, Store, Write, open_store, reporting
+from ckptmgr.run.provenance import read_through
+from ckptmgr.storage import Location, StorageOptions, open_store, reporting
 
 DTypeLike = str | torch.dtype | None
 Files = Location | Iterable[Location]
-DEFAULT_SHARD_SIZE = 5 * 10**9
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
@@ -26,51 +26,34 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class ReleaseRequest:
-    destination: Store | None
-    dtype: torch.dtype | None
-    max_shard_size: int | None
-    metadata: Mapping[str, Any]
-    files: dict[str, Producer]
-    progress: Progress | None
-
-    @classmethod
-    def parse(
-        cls,
-        destination: Location | None,
-        dtype: DTypeLike,
-        max_shard_size: int | str | None,
-        metadata: Mapping[str, Any] | None,
-        files: Files,
-        storage_options: StorageOptions,
-        progress: Progress | None,
-    ) -> ReleaseRequest:
-        if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
-            raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
-        if metadata is not None and not isinstance(metadata, Mapping):
-            raise OptionError(f"metadata must be a dict, not {type(metadata).__name__}.")
-        request = cls(
-            None if destination is None else open_store(destination, storage_options),
-            None if dtype is None else _parse_dtype(dtype),
-            None if max_shard_size is None else _parse_size(max_shard_size),
-            metadata or {},
-            _find_files([files] if isinstance(files, str | os.PathLike) else files or (), storage_options),
-            progress,
-        )
-        if request.suffix == ".ckpt":
-            raise OptionError("A .ckpt file is a Lightning checkpoint, which convert writes. Publish to a .pt file.")
-        if request.is_one_file and (request.files or request.max_shard_size):
-            raise OptionError(f"files and max_shard_size need a directory, and {request.destination} is one file.")
-        return request
-
-    @property
-    def suffix(self) -> str:
-        return os.path.splitext(self.destination.url)[1].lower() if self.destination else ""
-
-    @property
-    def is_one_file(self) -> bool:
-        return self.suffix in (".pt", ".pth", ".safetensors")
+def parse_request(
+    destination: Location | None,
+    dtype: DTypeLike,
+    max_shard_size: int | str | None,
+    metadata: Mapping[str, Any] | None,
+    files: Files,
+    storage_options: StorageOptions,
+    progress: Progress | None,
+) -> ReleaseRequest:
+    if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
+        raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise OptionError(f"metadata must be a dict, not {type(metadata).__name__}.")
+    target = None if destination is None else open_store(destination, storage_options)
+    request = ReleaseRequest(
+        target,
+        file_suffix(target.url) if target else "",
+        None if dtype is None else _parse_dtype(dtype),
+        None if max_shard_size is None else _parse_size(max_shard_size),
+        metadata or {},
+        _find_files([files] if isinstance(files, str | os.PathLike) else files or (), storage_options),
+        progress,
+    )
+    if target and os.path.splitext(target.url)[1].lower() == ".ckpt":
+        raise OptionError("A .ckpt file is a Lightning checkpoint, which convert writes. Publish to a .pt file.")
+    if request.suffix and (request.files or request.max_shard_size):
+        raise OptionError(f"files and max_shard_size need a directory, and {target} is one file.")
+    return request
 
 
 def _parse_dtype(dtype: object) -> torch.dtype:
@@ -109,10 +92,5 @@ def _find_files(locations: Iterable[Location], storage_options: StorageOptions) 
                 raise OptionError(f"{directory / name} is a directory within a directory. Name the files instead.")
             if name in found:
                 raise OptionError(f"Two of the files are called {name}, and a release holds them side by side.")
-            found[name] = partial(_copy, directory, name, size)
+            found[name] = partial(read_through, directory, name, size)
     return dict(sorted(found.items()))
-
-
-def _copy(directory: Store, name: str, size: int, write: Write) -> None:
-    for start in range(0, size, CHUNK):
-        write(directory.read(name, start, min(size, start + CHUNK)))

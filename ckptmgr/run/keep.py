@@ -32,7 +32,7 @@ class Keep:
         rules = {
             "last": last + [item for item in exact if item not in last],
             "best": best,
-            f"top {self.best}": [item for item in _ranked(finite, newest)[: self.best] if item not in best],
+            f"top {self.best}": [item for item in ranked(finite, newest)[: self.best] if item not in best],
             "milestone": _milestones(finite, self.every_steps) if self.every_steps else [],
             "diverged": diverged[:1] + diverged[1:][-1:],
         }
@@ -52,7 +52,7 @@ def _milestones(manifests: Sequence[Manifest], every: int) -> list[Manifest]:
     return list(found.values())
 
 
-def _ranked(manifests: Sequence[Manifest], newest: Manifest) -> list[Manifest]:
+def ranked(manifests: Sequence[Manifest], newest: Manifest) -> list[Manifest]:
     """Best first, by the run's present monitor. The earlier wins a tie, and each step counts once."""
     sign = -1 if newest.mode == "max" else 1
     scores = [(sign * float(item.metrics.get(newest.monitor or "", "nan")), item) for item in manifests]

@@ -8,8 +8,8 @@ from ckptmgr.errors import DamagedError, NotFoundError, listed
 from ckptmgr.run.checkpoint import Checkpoint
 from ckptmgr.run.deleting import holds_only_others
 from ckptmgr.run.history import HISTORY, STARTS, ending, read_history, read_starts
-from ckptmgr.run.provenance import read_provenance
-from ckptmgr.run.records import MANIFEST, Event, Lineage, Order, Start
+from ckptmgr.run.provenance import find_provenance
+from ckptmgr.run.records import FILES, MANIFEST, TENSORS, Event, Lineage, Order, Reason, Start
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.threads import parallel_map
 
@@ -107,6 +107,10 @@ class Listing:
         return [item for item in self.checkpoints if not item.set_aside]
 
     @property
+    def is_run(self) -> bool:
+        return bool(self.checkpoints or self.unreadable or self.start)
+
+    @property
     def is_used(self) -> bool:
         """Whether anything has been committed here, even if no checkpoint is left of it."""
         return bool(self.checkpoints or self.unreadable or self.traces())
@@ -117,7 +121,7 @@ class Listing:
             # An event has the order of the newest commit, whose attempts count from 1.
             steps = [event.step for event in read_history(self.store) if event.order[1]]
             names = sorted(filter(_RELEASE.fullmatch, self.store.list()))
-            releases = [f"its release in {name}/" for name in names if _is_release(self.store / name)]
+            releases = [f"its release in {name}/" for name in names if find_provenance(self.store / name)]
         return [f"its history up to step {max(steps)}", *releases] if steps else releases
 
     def is_outdated(self) -> bool:
@@ -164,6 +168,17 @@ class Listing:
             problem = f"was never chosen: no finite value of {newest.monitor or 'a monitored metric'} was reported"
         raise NotFoundError(f"The best checkpoint of {self.store} {problem}. Choose 'last' or a step: {steps}.")
 
+    def fallbacks(self, *, resume: bool = False) -> list[Checkpoint]:
+        """The checkpoints to try, newest first. A resume takes one from within a step last, since it is not exact."""
+        usable = [item for item in reversed(self.current) if not item.diverged]
+        return sorted(usable, key=lambda item: resume and item.manifest.reason == Reason.WITHIN_A_STEP)
+
+    def passed_over(self) -> list[str]:
+        """What is wrong with each checkpoint that is newer than all of `fallbacks`."""
+        newest = max((item.order for item in self.fallbacks()), default=(0, 0))
+        diverged = [f"{item.store} has diverged" for item in self.current if item.order > newest]
+        return self.unreadable_after(newest) + diverged
+
     def unreadable_after(self, order: Order) -> list[str]:
         """What is wrong with each manifest that is later than `order`, and that no writer has passed over yet."""
         return [
@@ -173,14 +188,6 @@ class Listing:
             and named > order
             and (not self.start or counts(named, self.start.generation, self.start.lineage))
         ]
-
-
-def _is_release(directory: Store) -> bool:
-    try:
-        read_provenance(directory)
-    except FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError:
-        return False
-    return True
 
 
 def is_original(checkpoint: Checkpoint) -> bool:
@@ -194,6 +201,28 @@ def enclosing_checkpoint(store: Store) -> Checkpoint | None:
     with reporting(f"read {store}"), suppress(FileNotFoundError, NotADirectoryError):
         return Checkpoint.open(parent if name == MANIFEST else store)
     return None
+
+
+def file_size(place: Store) -> int | None:
+    """None for a directory, or for nothing."""
+    directory, name = place.split()
+    with reporting(f"read {place}"):
+        return directory.size(name) if name else None
+
+
+def find_own(place: Store) -> Checkpoint | Listing | None:
+    """The checkpoint or the run that is at a path. None for anything else, and for nothing."""
+    is_file = file_size(place) is not None
+    if is_file and place.split()[1] != MANIFEST:
+        return None
+    try:
+        if checkpoint := enclosing_checkpoint(place):
+            return checkpoint
+    except DamagedError:
+        with reporting(f"list {place}"):
+            if is_file or place.list().keys() & {FILES, TENSORS}:  # other tools write a `manifest.json` too
+                raise
+    return listing if (listing := Listing.read(place)).is_run else None
 
 
 class Run:

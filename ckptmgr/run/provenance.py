@@ -1,12 +1,14 @@
 """The record beside a directory release. Readers of releases share it, so it lies below them and needs no torch."""
 
 import hashlib
+from contextlib import suppress
 
 import msgspec
 
+from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.records import CHUNK, MAX_RECORD_BYTES, Count, Number, parse
-from ckptmgr.storage import Store
+from ckptmgr.storage import Store, Write
 
 PROVENANCE = "provenance.json"
 METADATA = "metadata.json"
@@ -41,10 +43,20 @@ def read_provenance(directory: Store) -> Provenance:
     return parse(directory.read(PROVENANCE, 0, MAX_RECORD_BYTES), Provenance, f"{directory}/{PROVENANCE}")
 
 
-def fingerprint(directory: Store, name: str, size: int) -> Fingerprint:
-    """Of a file whose size is known from a listing."""
-    hasher = hashlib.sha256()
-    with Scratch().borrow(_BLOCK) as buffer:
+def find_provenance(directory: Store) -> Provenance | None:
+    """None unless this is a release, and its record can be read."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError):
+        return read_provenance(directory)
+    return None
+
+
+def read_through(directory: Store, name: str, size: int, write: Write, scratch: Scratch | None = None) -> None:
+    """Pass a file, whose size is known from a listing, to `write` piece by piece."""
+    with (scratch or Scratch()).borrow(_BLOCK) as buffer:
         for start in range(0, size, _BLOCK):
-            hasher.update(directory.read(name, start, min(size, start + _BLOCK), buffer))
+            write(directory.read(name, start, min(size, start + _BLOCK), buffer))
+
+
+def fingerprint(directory: Store, name: str, size: int) -> Fingerprint:
+    read_through(directory, name, size, (hasher := hashlib.sha256()).update)
     return Fingerprint(size, hasher.hexdigest())

@@ -32,8 +32,8 @@ def verify_run(listing: Listing, *, read: bool = True, progress: Progress | None
         if not (problems and is_gone(item)):
             findings.append(Finding(item.store, problems, item.manifest.size))
     findings += [Finding(run / name, [problem]) for name, problem in listing.unreadable.items()]
-    findings += [Finding(run / name, [f"{run / name}/{MANIFEST} is missing"]) for name in _bereft(listing)]
-    findings += [_verify_release(release, read) for release in releases_in(run)]
+    findings += [Finding(run / name, [f"{run / name}/{MANIFEST} is missing"]) for name in _lost_manifests(listing)]
+    findings += [verify_release(release, read) for release in releases_in(run)]
     if problems := list(_start_damage(run)):
         findings.append(Finding(run / STARTS, problems))
     return findings
@@ -66,7 +66,7 @@ def releases_in(run: Store) -> list[Store]:
         return [run / name for name in sorted(names) if name[0] != "." and PROVENANCE in (run / name).list()]
 
 
-def _bereft(listing: Listing) -> list[str]:
+def _lost_manifests(listing: Listing) -> list[str]:
     """Directories that have lost their manifest: they were committed, and as the newest or the best never pruned."""
     if not listing.unfinished:
         return []
@@ -84,7 +84,7 @@ def _bereft(listing: Listing) -> list[str]:
     ]
 
 
-def _verify_release(release: Store, read: bool) -> Finding:
+def verify_release(release: Store, read: bool = True) -> Finding:
     def inspect(name: str) -> str | None:
         if (size := sizes.get(name)) is None:
             return f"{release}/{name} is missing"

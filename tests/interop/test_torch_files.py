@@ -15,7 +15,7 @@ from ckptmgr import load, load_weights
 from ckptmgr.engine.boxes import Box
 from ckptmgr.engine.lazy import LazyTensor, read_boxes
 from ckptmgr.errors import DamagedError, FormatError, NotFoundError
-from ckptmgr.interop import extents
+from ckptmgr.interop.files import extents
 from ckptmgr.interop.verifying import verify_source
 from ckptmgr.storage import LocalStore
 

@@ -12,7 +12,7 @@ from support.releases import contents, make_run, released
 from torch import nn
 
 from ckptmgr import EMA, CheckpointManager, publish
-from ckptmgr.release.huggingface import describe
+from ckptmgr.release.formats import describe
 
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5]])
 SMALL = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -113,7 +113,7 @@ def test_wrappers_change_nothing():
 
 def test_any_other_model_has_no_files_and_imports_no_transformers():
     assert describe(nn.Sequential(gpt2())) == {}
-    code = "import sys, torch; from ckptmgr.release.huggingface import describe as d"
+    code = "import sys, torch; from ckptmgr.release.formats import describe as d"
     code += "; assert d(torch.nn.Linear(1, 1)) == {} and 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 

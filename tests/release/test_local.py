@@ -12,14 +12,15 @@ from support.releases import contents, make_run, released, same, weights
 
 from ckptmgr import publish
 from ckptmgr.errors import InUseError, OptionError, StorageError
-from ckptmgr.release import local, output
+from ckptmgr.release import streaming
+from ckptmgr.release.placing import local
 from ckptmgr.storage import LocalStore
 
 THEIRS = {"README.md": b"mine", ".git/HEAD": b"ref", ".git/objects/ab": b"blob"}
 OPERATIONS = [
     *((os, name) for name in ("fsync", "replace", "link", "unlink", "mkdir", "rmdir")),
     (local, "_exchange"),
-    (output, "digest"),  # between creating a file and writing it, and while reading it back
+    (streaming, "digest"),  # between creating a file and writing it, and while reading it back
 ]
 
 
@@ -192,7 +193,7 @@ def test_a_kill_at_any_operation_leaves_a_whole_directory(run, killed_at, monkey
         killed = killed_at(count, OPERATIONS, new)
         if crippled:  # the next publish puts things right even if it then fails
             with monkeypatch.context() as patch, pytest.raises(StorageError):
-                patch.setattr(output, "digest", failing(errno.EIO))
+                patch.setattr(streaming, "digest", failing(errno.EIO))
                 new()
         found = contents("place/out")
         unfinished = start == "their files" and "model.safetensors.index.json" not in found

@@ -12,7 +12,8 @@ from support.releases import METADATA, contents, make_run, released, same, weigh
 
 from ckptmgr import CheckpointError, publish
 from ckptmgr.errors import InUseError, StorageError
-from ckptmgr.release import average, casting, remote
+from ckptmgr.release import average, casting
+from ckptmgr.release.placing import remote
 from ckptmgr.storage import open_store, s3_client, s3_parts
 from ckptmgr.storage.s3 import S3Store
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptmgr.errors import InUseError
-from ckptmgr.release.bundle import Bundle, own_files, require_replaceable
-from ckptmgr.release.formats import ENTRIES, INDEX
-from ckptmgr.release.output import Producer, read_back, write_file
+from ckptmgr.release.formats import entries, file_suffix
+from ckptmgr.release.placing.bundle import Bundle, own_files, require_replaceable
+from ckptmgr.release.streaming import Producer, write_verified
 from ckptmgr.run.provenance import PROVENANCE
 from ckptmgr.storage import LocalStore, Store
 from ckptmgr.storage.local import LOCK
@@ -27,7 +27,7 @@ def place_file(store: Store, produce: Producer) -> None:
     target = Path(store.url).resolve()
     with _workspace(target, target.with_name(f".{target.name}{WORKSPACE}")) as building:
         require_replaceable(_store(target.parent), target.name)
-        read_back(_store(building), {target.name: write_file(_store(building), target.name, produce)})
+        write_verified(_store(building), target.name, produce)
         _rename(building / target.name, target)
 
 
@@ -39,8 +39,8 @@ def place_directory(store: Store, bundle: Bundle) -> None:
     with _workspace(target, target.with_name(f".{target.name}{WORKSPACE}") if movable else target / WORKSPACE) as new:
         own = own_files(_store(target))
         foreign = set(os.listdir(target)) - own if target.exists() else set()
-        replacing = not own.isdisjoint(ENTRIES)
-        if not replacing and bundle.entry in foreign and bundle.entry != INDEX:
+        replacing = not own.isdisjoint(entries())
+        if not replacing and bundle.entry in foreign and file_suffix(bundle.entry):
             require_replaceable(_store(target), bundle.entry)  # it may be a release that was published as one file
             foreign.remove(bundle.entry)
         bundle = bundle.beside(_store(target), foreign)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from ckptmgr.threads import parallel_map, spawn
 
 Producer = Callable[[Write], None]
 """Passes a file's bytes, in order, to the function that it is given."""
+Check = Callable[[Fingerprint], None]
+"""Raises if what was written is not what was meant."""
 _BLOCK = 2 * CHUNK
 _BLOCKS = 5
 
@@ -95,6 +97,20 @@ def pump(produce: Producer, sink: Write) -> FileDigest:
 def write_file(store: Store | None, name: str, produce: Producer) -> FileDigest:
     with open_file(store, name) as sink:
         return pump(produce, sink)
+
+
+def write_verified(directory: Store, name: str, produce: Producer, check: Check = lambda _: None) -> FileDigest:
+    """Write a new file and read it back. After a failure it is gone."""
+    directory.create()
+    try:
+        written = write_file(directory, name, produce)
+        check(written.fingerprint)
+        read_back(directory, {name: written})
+    except BaseException:
+        with suppress(Exception):
+            directory.remove(name)
+        raise
+    return written
 
 
 def read_back(store: Store, files: Mapping[str, FileDigest]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -10,8 +10,8 @@ from ckptmgr.engine.lazy import LazyTensor
 from ckptmgr.engine.shard import row_major
 from ckptmgr.engine.tensors import TORCH_DTYPES
 from ckptmgr.errors import DamagedError, FormatError
-from ckptmgr.interop.extents import Extent, Extents
-from ckptmgr.interop.files import ForeignFile
+from ckptmgr.interop.files.extents import Extent, Extents
+from ckptmgr.interop.files.foreign import ForeignFile
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.run.index import DTYPES, Shape
 from ckptmgr.run.records import Count, parse
@@ -26,23 +26,14 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
-class Safetensors(NamedTuple):
-    tensors: dict[str, LazyTensor]
-    notes: dict[str, str]
-
-    def tied(self) -> dict[str, LazyTensor]:
-        """The names that `save_model`, or a release, left out and noted in the header."""
-        pairs = ((name, kept) for name, kept in self.notes.items() if name not in ("format", "ckptmgr"))
-        return {name: self.tensors[kept] for name, kept in pairs if kept in self.tensors and name not in self.tensors}
-
-
 def is_safetensors(head: bytes) -> bool:
     return int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES and head[8:9] == b"{"
 
 
 def read_safetensors(
     file: ForeignFile, scratch: Scratch | None = None, check: Callable[[], None] = lambda: None
-) -> Safetensors:
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The lazy tensors, and the notes in the header."""
     head = file.head()
     if not is_safetensors(head):
         raise file.truncated() if len(head) <= 8 else DamagedError(f"{file} is not a safetensors file")
@@ -68,4 +59,7 @@ def read_safetensors(
         raise file.truncated(start + reached)
     if start + reached < file.size:
         raise DamagedError(f"{file} has {file.size - start - reached} bytes after its last tensor")
-    return Safetensors({name: tensors[name] for name in entries}, notes)
+    # `save_model` and a release leave tied names out, and note them in the header.
+    tied = {name: kept for name, kept in notes.items() if kept in tensors and name not in tensors}
+    tied = {name: kept for name, kept in tied.items() if name not in ("format", "ckptmgr")}
+    return {name: tensors[tied.get(name, name)] for name in (*entries, *tied)}, notes

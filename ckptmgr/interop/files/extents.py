@@ -13,7 +13,7 @@ from ckptmgr.engine.boxes import Box
 from ckptmgr.engine.lazy import LazyTensor, ReadRequest
 from ckptmgr.engine.tensors import as_tensor, copy_all
 from ckptmgr.errors import DamagedError
-from ckptmgr.interop.files import ForeignFile
+from ckptmgr.interop.files.foreign import ForeignFile
 from ckptmgr.run.checkpoint import Scratch
 from ckptmgr.storage import ALIGNMENT, Bytes
 from ckptmgr.threads import parallel_map
@@ -23,7 +23,7 @@ _GAP = 64 << 10  # reading past this much costs less than another request
 
 
 @dataclass(eq=False)
-class Checked:
+class CrcRange:
     """A stretch of the file with a CRC-32, which is summed as its bytes go by."""
 
     position: int
@@ -43,7 +43,7 @@ class Extent(NamedTuple):
     offset: int
     """Of the first element, in bytes."""
     strides: Sequence[int]
-    within: Checked | None = None
+    within: CrcRange | None = None
 
 
 class _ExtentRead(NamedTuple):

@@ -1,14 +1,14 @@
 """A directory release before it has a place, and which of a place's files are ours to replace."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import msgspec
 
-from ckptmgr.errors import DamagedError, InUseError, listed
-from ckptmgr.release.formats import ENTRIES, INDEX, PT, SAFETENSORS, is_marked
-from ckptmgr.release.output import Producer, constant, open_file, pump, read_back, write_file
-from ckptmgr.run.provenance import PROVENANCE, Provenance, fingerprint, read_provenance
+from ckptmgr.errors import InUseError, listed
+from ckptmgr.release.formats import FORMATS, holds_weights
+from ckptmgr.release.streaming import Producer, constant, open_file, pump, read_back, write_file
+from ckptmgr.run.provenance import PROVENANCE, Provenance, find_provenance, fingerprint
+from ckptmgr.run.verifying import verify_release
 from ckptmgr.storage import Store
 
 
@@ -18,6 +18,8 @@ class Bundle:
     """The entry, which loaders look for, is the last."""
     provenance: Provenance
     """Without the files' hashes."""
+    rivals: tuple[str, ...]
+    """The names that a loader would take for this release."""
 
     @property
     def entry(self) -> str:
@@ -41,7 +43,7 @@ class Bundle:
 
     def is_in(self, directory: Store) -> bool:
         """Whether this very release is there already, whole."""
-        found = provenance_in(directory)
+        found = find_provenance(directory)
         return (
             found is not None
             and (found.step, found.parent) == (self.provenance.step, self.provenance.parent)
@@ -56,12 +58,11 @@ class Bundle:
         same = {
             name
             for name in foreign & self.files.keys()
-            if not _holds_weights(name)
+            if not holds_weights(name)
             and (size := sizes.get(name)) is not None
             and fingerprint(directory, name, size) == write_file(None, name, self.files[name]).fingerprint
         }
-        rivals = () if self.entry == PT else (SAFETENSORS, INDEX)  # a loader would take either for the release
-        if in_the_way := sorted(foreign & {*self.files, *rivals, PROVENANCE} - same):
+        if in_the_way := sorted(foreign & {*self.files, *self.rivals, PROVENANCE} - same):
             raise InUseError(
                 f"{directory} holds {listed(in_the_way)}, which an earlier release did not put there, or which "
                 "someone has changed since. Move that away, or choose another destination."
@@ -69,43 +70,29 @@ class Bundle:
         return replace(self, files={name: file for name, file in self.files.items() if name not in same})
 
 
-def provenance_in(directory: Store) -> Provenance | None:
-    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, DamagedError):
-        return read_provenance(directory)
-    return None
-
-
 def is_whole(directory: Store) -> bool:
-    found, sizes = provenance_in(directory), directory.list()
-    return found is not None and all(
-        sizes.get(name) == file.size and fingerprint(directory, name, file.size) == file
-        for name, file in found.files.items()
-    )
+    return find_provenance(directory) is not None and not verify_release(directory).problems
 
 
 def own_files(directory: Store) -> set[str]:
     """What an earlier release put there. A small file that has been edited since then is its editor's."""
-    provenance, sizes = provenance_in(directory), directory.list()
+    provenance, sizes = find_provenance(directory), directory.list()
     if provenance is None:
         return set()
     return {PROVENANCE} | {
         name
         for name, recorded in provenance.files.items()
         if (size := sizes.get(name)) is not None
-        and (_holds_weights(name) or fingerprint(directory, name, size) == recorded)
+        and (holds_weights(name) or fingerprint(directory, name, size) == recorded)
     }
 
 
 def require_replaceable(directory: Store, name: str) -> bool:
     """Whether there is a file of this name. Unless it is empty or an earlier release, that is an error."""
     size = directory.list().get(name, -1)
-    if size is None or (size > 0 and not is_marked(directory, name, size)):
+    if size is None or (size > 0 and not any(each.is_marked(directory, name, size) for each in FORMATS)):
         raise InUseError(
             f"{directory / name} exists and is not a release that ckptmgr wrote, so it will not be replaced. "
             "Move it, or choose another destination."
         )
     return size >= 0
-
-
-def _holds_weights(name: str) -> bool:
-    return name in ENTRIES or (name.startswith("model-") and name.endswith(".safetensors"))

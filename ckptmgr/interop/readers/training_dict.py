@@ -1,25 +1,40 @@
 """One flat dict: LibreYOLO's files of every era, what `load` returns, and the dicts that training scripts save."""
 
+import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.errors import DamagedError, listed
-from ckptmgr.interop.best import ALIASES, Score, finite, stated_best
-from ckptmgr.interop.roundtrip import LUGGAGE, unpack
+from ckptmgr.interop.files.foreign import ForeignDirectory
+from ckptmgr.interop.foreign_run import BEST, LAST
+from ckptmgr.interop.readers.base import Opener, Saved, SourceReader
+from ckptmgr.interop.roundtrip import ROUNDTRIP_KEY, unpack
 from ckptmgr.interop.source import Source, Tree
-from ckptmgr.interop.states import is_optimizer, plain_weights, set_optimizers, steps_taken, weights_in, whole
-from ckptmgr.run.records import Best, RunSummary
+from ckptmgr.interop.states import (
+    finite_number,
+    is_optimizer,
+    plain_weights,
+    set_optimizers,
+    steps_taken,
+    weights_in,
+    whole_number,
+)
+from ckptmgr.options import certain_direction
+from ckptmgr.run.records import Best, Mode, RunSummary
 from ckptmgr.schema import RELEASE_KEYS, TRAINING_KEYS, validate_checkpoint_metadata
 from ckptmgr.schema.reading import read_metadata
 
-BEST, LAST = "best.pt", "last.pt"
-Beside = Callable[[str], Source | None]
-"""Opens the file of this name in the same directory, if there is one."""
+MAP = "metrics/mAP50-95"
+MAP50 = "metrics/mAP50"
+_MAP_ALIASES = ("best_mAP50_95", "best_mAP")
+_ALIASES = ("best_metric_value", "best_metric", *_MAP_ALIASES)
+_BEST_KEYS = frozenset({*_ALIASES, "best_metric_key", "best_metric_name", "best_metric_mode", "best_epoch"})
 _OTHER_NAMES = {
     "model": ("model_state_dict", "model_state", "state_dict", "net", "network", "params"),
     "ema": ("ema_state_dict", "model_ema", "state_dict_ema", "ema_net", "params_ema"),
@@ -28,12 +43,31 @@ _OTHER_NAMES = {
     "scaler": ("scaler_state_dict", "amp_scaler"),
     "global_step": ("step",),
 }
-_SINCE_1_2 = ("schema_version", "best_metric_key", LUGGAGE)
-_READ_FOR_TRAINING = (TRAINING_KEYS | ALIASES) - {"ema", "distiller", "best_loss", "rng_state"}
+_SINCE_1_2 = ("schema_version", "best_metric_key", ROUNDTRIP_KEY)
+_READ_FOR_TRAINING = (TRAINING_KEYS | _BEST_KEYS) - {"ema", "distiller", "best_loss", "rng_state"}
 _NOT_DERIVABLE = ("model_family", "size", "task", "nc", "imgsz")
 
 
-def with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
+class TrainingDictReader(SourceReader):
+    def contents(self, saved: Saved, opener: Opener) -> Source | None:
+        values = saved.value if saved.is_release else _flat(saved.value)
+        return None if values is None else _Parser(values, saved, opener).source
+
+    def members(self, directory: ForeignDirectory) -> list[str]:
+        return [name for name in directory.sizes if re.fullmatch(r"(last|best|epoch_\d+)\.pt", name)]
+
+
+def _flat(values: Any) -> dict[Any, Any] | None:
+    if not isinstance(values, dict):
+        return None
+    renamed = values if "schema_version" in values else _with_our_names(values)
+    if weights_in(renamed.get("model")) is not None or ("schema_version" in values and renamed.get("model") == {}):
+        return renamed
+    # DCP's recipes put everything in one stateful object.
+    return _flat(next(iter(values.values()))) if len(values) == 1 else None
+
+
+def _with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
     result = dict(values)
     for name, others in _OTHER_NAMES.items():
         if name not in result and (other := next((other for other in others if other in result), None)):
@@ -43,29 +77,27 @@ def with_our_names(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return result
 
 
-class FlatFile:
+class _Parser:
     """Reads one such dict into `source`."""
 
-    def __init__(
-        self, values: dict[Any, Any], location: str, name: str, beside: Beside, monitor: str | None, *, ours: bool
-    ) -> None:
-        """With `ours` it is a release, whose other keys are all metadata, and whose names are already plain."""
-        self.source = source = Source(location, "release", Tree())
-        self._values, self._name, self._beside = values, name, beside
+    def __init__(self, values: dict[Any, Any], saved: Saved, opener: Opener) -> None:
+        self.source = source = Source(saved.location, "release", Tree())
+        self._values, self._name, self._beside = values, saved.name, partial(opener.beside, saved)
+        ours = saved.is_release  # its other keys are all metadata, and its names are already plain
         self._is_libreyolo = any(key in values for key in ("schema_version", "model_family", "best_mAP50_95"))
         self._is_libreyolo |= values.keys() == {"epoch", "model", "optimizer", "config", "loss"}
         source.best_lags = "model_family" in values and values.keys().isdisjoint(_SINCE_1_2)
-        self._read_weights(parallel=not ours and LUGGAGE not in values)
+        self._read_weights(parallel=not ours and ROUNDTRIP_KEY not in values)
         self._read_training()
         if ours:
             source.tree["metadata"] = {key: values[key] for key in values if key != "model"}
         else:
             source.kind = "LibreYOLO " * self._is_libreyolo + ("training file" if source.resumable else "weights file")
             self._read_metadata()
-        if LUGGAGE in values:
-            unpack(values[LUGGAGE], source)
+        if ROUNDTRIP_KEY in values:
+            unpack(values[ROUNDTRIP_KEY], source)
         elif source.resumable:
-            self._read_best(monitor)
+            self._read_best(opener.monitor)
 
     def _read_weights(self, *, parallel: bool) -> None:
         source = self.source
@@ -82,14 +114,19 @@ class FlatFile:
         self._lost_live = averaged and live is None
         source.tree["model"] = live or stored
         if average or live or (self._lost_live and "optimizer" in values):
-            source.tree["ema"], source.tree["ema_updates"] = average or stored, whole(values.get("ema_updates")) or 0
+            source.tree["ema"], source.tree["ema_updates"] = (
+                average or stored,
+                whole_number(values.get("ema_updates")) or 0,
+            )
             source.summary = RunSummary(weights="ema")
 
     def _read_training(self) -> None:
         source = self.source
         values, tree = self._values, source.tree
         optimizers = _as_list(values.get("optimizer"))
-        if not all(map(is_optimizer, optimizers)) or not (optimizers or (LUGGAGE in values and "epoch" in values)):
+        if not all(map(is_optimizer, optimizers)) or not (
+            optimizers or (ROUNDTRIP_KEY in values and "epoch" in values)
+        ):
             return
         source.resumable = True
         set_optimizers(tree, optimizers)
@@ -102,9 +139,9 @@ class FlatFile:
             tree["rng_state"] = values["rng_state"]
         if values.get("config") is not None:
             tree["config"] = sanitize(values["config"])
-        if (loss := finite(values.get("loss"))) is not None:
+        if (loss := finite_number(values.get("loss"))) is not None:
             tree["loss"] = loss
-        step, epoch = whole(values.get("global_step")), whole(values.get("epoch"), -1)
+        step, epoch = whole_number(values.get("global_step")), whole_number(values.get("epoch"), -1)
         is_imagenet = "arch" in values and not values.keys().isdisjoint(("best_acc1", "best_prec1"))
         if is_imagenet and epoch:  # torch's ImageNet example, which much is copied from, saves the epoch to start with
             epoch -= 1
@@ -120,7 +157,7 @@ class FlatFile:
 
     def _read_metadata(self) -> None:
         source, values = self.source, self._values
-        used = {*source.tree, "model", "train_model", LUGGAGE, *(_READ_FOR_TRAINING if source.resumable else ())}
+        used = {*source.tree, "model", "train_model", ROUNDTRIP_KEY, *(_READ_FOR_TRAINING if source.resumable else ())}
         if self._is_libreyolo:
             source.tree["metadata"] = read_metadata(values)
             used |= RELEASE_KEYS
@@ -137,18 +174,18 @@ class FlatFile:
 
     def _read_best(self, monitor: str | None) -> None:
         source = self.source
-        score, earned = stated_best(self._values, monitor), whole(self._values.get("best_epoch")) or 0
+        score, earned = _stated_best(self._values, monitor), whole_number(self._values.get("best_epoch")) or 0
         finished, steps = source.summary.epoch + 1, source.summary.step
         later = None
         with suppress(DamagedError):
             later = self._beside(LAST) if source.best_lags and self._name == BEST else None
         if later and later.summary.best and later.summary.best.epoch == finished:  # the score of these weights
-            score, earned = Score(later.summary.monitor or "", "max", later.summary.best.value), finished
+            score, earned = _Score(later.summary.monitor or "", "max", later.summary.best.value), finished
         if source.best_lags and earned != finished:
             source.remarks.append("Its best score is stale: it leaves out the file's own epoch.")
         if isinstance(score, str):
             source.remarks.append(f"Its best score is not inherited: {score}.")
-        if not isinstance(score, Score):
+        if not isinstance(score, _Score):
             return
         best = Best(score.value, steps * min(earned, finished) // max(finished, 1), earned, None)
         source.summary = replace(source.summary, monitor=score.key, mode=score.mode, scored=True, best=best)
@@ -179,3 +216,34 @@ class FlatFile:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+class _Score(NamedTuple):
+    key: str
+    mode: Mode
+    value: float
+
+
+def _stated_best(values: Mapping[str, Any], monitor: str | None = None) -> _Score | str | None:
+    """The best under any of its names. None if there is none yet. Text says why it cannot be used."""
+    if finite_number(values.get("best_epoch")) == 0:  # its value is then a placeholder
+        return None
+    numbers = {alias: number for alias in _ALIASES if (number := finite_number(values.get(alias))) is not None}
+    value, map50 = next(iter(numbers.values()), None), finite_number(values.get("best_mAP50"))
+    keys = [values.get("best_metric_key"), values.get("best_metric_name")]
+    keys += [MAP for alias in _MAP_ALIASES if alias in numbers and numbers[alias] == value]
+    key = next((key for key in keys if isinstance(key, str) and key), None)
+    if map50 is not None and (value is None or (monitor == MAP50 and key != MAP50)):
+        return _Score(MAP50, "max", map50)
+    if value is None:
+        return None
+    if key is None:
+        return f"it does not say which metric its best value, {value:g}, belongs to"
+    if (mode := values.get("best_metric_mode")) in ("min", "max"):
+        return _Score(key, mode, value)
+    # LibreYOLO always takes higher for better, so it stores a loss negated, at times under another metric's key.
+    if certain_direction(key) == "min":
+        return _Score(key, "min", abs(value)) if value <= 0 else f"its best {key}, {value:g}, may or may not be negated"
+    if value < 0 and "mAP" in key:
+        return f"its best {key}, {value:g}, is a negated loss"
+    return _Score(key, "max", value)

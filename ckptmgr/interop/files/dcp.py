@@ -15,9 +15,9 @@ from ckptmgr.engine.lazy import LazyTensor, ReadRequest
 from ckptmgr.engine.tensors import TORCH_DTYPES, copy_all
 from ckptmgr.engine.tree import MAX_DEPTH
 from ckptmgr.errors import CheckpointError, DamagedError, FormatError, listed
-from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.pickles import NeedsPickleError
-from ckptmgr.interop.torch_file import Loaded, load_whole
+from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile
+from ckptmgr.interop.files.pickles import NeedsPickleError
+from ckptmgr.interop.files.torch_save import Loaded, load_whole
 from ckptmgr.run.index import Shard, StoredBox, TensorRecord, is_sound
 from ckptmgr.threads import parallel_map
 
@@ -94,11 +94,11 @@ class _Blobs:
             self._latest = {} if common == blob.box else {blob: chunk}
 
 
-def read_dcp(metadata: ForeignFile, sizes: Mapping[str, int | None], allow_pickle: bool) -> Loaded:
-    """The nested dict that was saved. `sizes` lists the directory."""
+def read_dcp(metadata: ForeignFile, directory: ForeignDirectory, allow_pickle: bool) -> Loaded:
+    """The nested dict that was saved."""
     try:
         record = _Unpickler(metadata, allow_pickle).load().state
-        tensors, others = _entries(record, _blobs(record, metadata, sizes), metadata)
+        tensors, others = _entries(record, _blobs(record, directory), metadata)
         paths = {name: tuple((record.get("planner_data") or {}).get(name, [name])) for name in tensors | others}
         loaded = parallel_map(lambda blob: blob.load(allow_pickle), others.values(), metadata.directory.threads)
         values = tensors | {name: item.value for name, item in zip(others, loaded, strict=True)}
@@ -110,14 +110,13 @@ def read_dcp(metadata: ForeignFile, sizes: Mapping[str, int | None], allow_pickl
     return Loaded(nested, any(item.unpickled for item in loaded))
 
 
-def _blobs(record: Any, metadata: ForeignFile, sizes: Mapping[str, int | None]) -> dict[tuple[str, Any], _Blob]:
+def _blobs(record: Any, directory: ForeignDirectory) -> dict[tuple[str, Any], _Blob]:
     places = {(index.state["fqn"], index.state.get("offset")): at.state for index, at in record["storage_data"].items()}
-    names = sorted({place["relative_path"] for place in places.values()})
-    if missing := [name for name in names if sizes.get(name) is None]:
-        raise DamagedError(f"{metadata.directory} is missing the shard {listed(missing)}, which {METADATA} lists")
+    files = directory.files
+    if missing := sorted({place["relative_path"] for place in places.values()} - files.keys()):
+        raise DamagedError(f"{directory} is missing the shard {listed(missing)}, which {METADATA} lists")
     if any(place.get("transform_descriptors") for place in places.values()):
-        raise FormatError(f"{metadata.directory} was saved through a DCP extension, such as compression.")
-    files = {name: ForeignFile(metadata.directory, name, sizes[name] or 0) for name in names}
+        raise FormatError(f"{directory} was saved through a DCP extension, such as compression.")
     blobs = {
         key: _Blob(files[at["relative_path"]], at["offset"], at["offset"] + at["length"]) for key, at in places.items()
     }

@@ -1,24 +1,18 @@
 """Copying a release, or another tool's files, to another place. Asking again continues an interrupted copy."""
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from ckptmgr.errors import DamagedError, InUseError, NotFoundError, OptionError
-from ckptmgr.release.bundle import provenance_in
-from ckptmgr.release.formats import ENTRIES
-from ckptmgr.release.output import read_back, write_file
+from ckptmgr.release.formats import entries
+from ckptmgr.release.placing import place_new_file
 from ckptmgr.run.checkpoint import Progress, Scratch
-from ckptmgr.run.provenance import Fingerprint, fingerprint
-from ckptmgr.run.records import CHUNK
-from ckptmgr.run.transfer import file_size, require_apart
-from ckptmgr.storage import LocalStore, Store, reporting
-from ckptmgr.storage.local import TEMPORARY
-from ckptmgr.storage.store import Write
+from ckptmgr.run.copying import require_apart
+from ckptmgr.run.listing import file_size
+from ckptmgr.run.provenance import Fingerprint, find_provenance, fingerprint, read_through
+from ckptmgr.storage import Bytes, Store, Write, reporting
 
 MAX_DEPTH = 16
-_BLOCK = 8 * CHUNK
 
 
 class FileCopy(NamedTuple):
@@ -37,7 +31,7 @@ def plan_copy(source: Store, target: Store) -> list[FileCopy]:
         files = list(_walk(source, target, 0)) if size is None else [FileCopy(source, target, size)]
     if not files:
         raise NotFoundError(f"There is nothing at {source}.")
-    return sorted(files, key=lambda file: file.source.split()[1] in (*ENTRIES, ".metadata"))
+    return sorted(files, key=lambda file: file.source.split()[1] in (*entries(), ".metadata"))
 
 
 def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> None:
@@ -64,7 +58,7 @@ def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> Non
 def _walk(source: Store, target: Store, depth: int) -> Iterator[FileCopy]:
     if depth > MAX_DEPTH:
         raise OptionError(f"{source} lies over {MAX_DEPTH} directories deep. Does a link lead in a circle?")
-    sizes, provenance = source.list(), provenance_in(source)
+    sizes, provenance = source.list(), find_provenance(source)
     expected = provenance.files if provenance else {}
     for name in expected.keys() - sizes.keys():
         raise DamagedError(f"{source}/{name} is missing")
@@ -82,28 +76,16 @@ def _is_copy(file: FileCopy) -> bool:
 
 
 def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
-    (origin, source_name), (directory, name) = file.source.split(), file.target.split()
-    # An object appears only once it is whole, and a local file has to be renamed for that.
-    draft = f".{name}{TEMPORARY}" if isinstance(directory, LocalStore) else name
-
     def produce(write: Write) -> None:
-        with scratch.borrow(_BLOCK) as buffer:
-            for start in range(0, file.size, _BLOCK):
-                write(data := origin.read(source_name, start, min(file.size, start + _BLOCK), buffer))
-                advance(len(data))
+        def counted(data: Bytes) -> None:
+            write(data)
+            advance(len(data))
 
-    directory.create()
-    directory.remove(draft)
-    try:
-        written = write_file(directory, draft, produce)
-        if written.fingerprint.size != file.size or file.expected not in (None, written.fingerprint):
+        read_through(*file.source.split(), file.size, counted, scratch)
+
+    def check(written: Fingerprint) -> None:
+        if written.size != file.size or file.expected not in (None, written):
             raise DamagedError(f"{file.source} does not match its checksum, or changed while it was being copied")
-        read_back(directory, {draft: written})
-    except BaseException:
-        with suppress(Exception):
-            directory.remove(draft)
-        raise
-    if draft != name:
-        os.replace((directory / draft).url, file.target.url)
-        directory.sync()
+
+    place_new_file(file.target, produce, check)
     advance(file.size)

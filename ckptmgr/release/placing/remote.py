@@ -6,15 +6,14 @@ from contextlib import suppress
 import msgspec
 
 from ckptmgr.errors import InUseError, listed
-from ckptmgr.release.bundle import Bundle, is_whole, require_replaceable
-from ckptmgr.release.output import FileDigest, Producer, read_back, write_file
-from ckptmgr.run.provenance import PROVENANCE
+from ckptmgr.release.placing.bundle import Bundle, is_whole, require_replaceable
+from ckptmgr.release.streaming import FileDigest, Producer, read_back, write_verified
+from ckptmgr.run.provenance import PROVENANCE, read_through
 from ckptmgr.run.records import parse
 from ckptmgr.storage import Store, reporting
 
 PENDING = ".ckptmgr-publish"
 """Lists what an upload is about to write, the entry last, so that the next one can tell debris from others' files."""
-_PIECE = 32 << 20
 
 
 def place_file(target: Store, produce: Producer) -> None:
@@ -22,23 +21,12 @@ def place_file(target: Store, produce: Producer) -> None:
     aside = directory / f".{name}{PENDING}"
     if require_replaceable(directory, name):
         # An earlier release gives way only to a copy of a file that has been read back.
-        _replace(directory, name, aside, _upload_file(aside, name, produce))
+        _replace(directory, name, aside, write_verified(aside, name, produce))
     else:
-        _upload_file(directory, name, produce)
+        write_verified(directory, name, produce)
     with suppress(OSError):
         aside.remove(name)
         aside.discard()
-
-
-def _upload_file(directory: Store, name: str, produce: Producer) -> FileDigest:
-    directory.create()
-    try:
-        read_back(directory, {name: (written := write_file(directory, name, produce))})
-    except BaseException:
-        with suppress(Exception):
-            directory.remove(name)
-        raise
-    return written
 
 
 def _replace(directory: Store, name: str, aside: Store, written: FileDigest) -> None:
@@ -49,8 +37,7 @@ def _replace(directory: Store, name: str, aside: Store, written: FileDigest) -> 
     except OSError, NotImplementedError:
         with reporting(f"replace {directory}/{name}", f"The new release is whole at {aside}/{name}."):
             with directory.stream(name) as write:
-                for start in range(0, written.fingerprint.size, _PIECE):
-                    write(aside.read(name, start, start + _PIECE))
+                read_through(aside, name, written.fingerprint.size, write)
             read_back(directory, {name: written})
 
 

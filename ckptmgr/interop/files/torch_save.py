@@ -16,10 +16,10 @@ from ckptmgr.engine.lazy import LazyTensor, map_children
 from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY
 from ckptmgr.engine.tree import MAX_DEPTH
 from ckptmgr.errors import CheckpointError, DamagedError, FormatError
-from ckptmgr.interop.extents import Checked, Extent, Extents, reach
-from ckptmgr.interop.files import ForeignFile
-from ckptmgr.interop.old_torch_file import OldFile, has_magic, is_tar
-from ckptmgr.interop.pickles import NeedsPickleError, Outline, outline
+from ckptmgr.interop.files.extents import CrcRange, Extent, Extents, reach
+from ckptmgr.interop.files.foreign import ForeignFile
+from ckptmgr.interop.files.pickles import NeedsPickleError, Outline, outline
+from ckptmgr.interop.files.torch_legacy import LegacyFile, has_magic, is_tar
 
 ZIP = b"PK\x03\x04"
 RELEASE_COMMENT = b"ckptmgr release"
@@ -54,7 +54,7 @@ def load_whole(stream: IO[bytes], where: str, size: int, allow_pickle: bool) -> 
     is_intact = False
     try:
         stream.seek(0)
-        file = (_Zipped if stream.read(len(ZIP)) == ZIP else OldFile)(stream, where, size)
+        file = (_Zipped if stream.read(len(ZIP)) == ZIP else LegacyFile)(stream, where, size)
         is_intact = isinstance(file, _Zipped) and file.has_checksums
         try:
             with _quietly():
@@ -81,7 +81,7 @@ def load_whole(stream: IO[bytes], where: str, size: int, allow_pickle: bool) -> 
 
 
 class _Zipped:
-    """The counterpart of `OldFile`."""
+    """The counterpart of `LegacyFile`."""
 
     def __init__(self, stream: IO[bytes], where: str, size: int) -> None:
         self._stream, archive = stream, zipfile.ZipFile(stream)
@@ -177,7 +177,7 @@ def _lazily(file: ForeignFile, archive: zipfile.ZipFile, stream: io.BufferedRead
     except Exception as error:
         raise _NotLazy from error
     _require_modest(skeleton, file, file.size)
-    origin, stretches, made = Extents(file), dict[int, Checked | None](), dict[object, LazyTensor]()
+    origin, stretches, made = Extents(file), dict[int, CrcRange | None](), dict[object, LazyTensor]()
 
     def lazy(tensor: Tensor) -> Any:
         plain = type(tensor) in ORDINARY and tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES
@@ -195,7 +195,7 @@ def _lazily(file: ForeignFile, archive: zipfile.ZipFile, stream: io.BufferedRead
         offset, shape, strides = start + int(tensor.storage_offset()) * width, tuple(tensor.shape), tensor.stride()
         if starts[position] - stop not in _DESCRIPTOR_SIZES or offset + reach(shape, strides) * width > stop:
             raise _NotLazy
-        extent = Extent(offset, strides, stretches.setdefault(start, Checked(start, stop, crc) if crc else None))
+        extent = Extent(offset, strides, stretches.setdefault(start, CrcRange(start, stop, crc) if crc else None))
         return made.setdefault((extent, tensor.dtype, shape), LazyTensor(origin, extent, tensor.dtype, shape))
 
     def visit(_: object, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A foreign file on any store, and saying what it is when it is not what it should be."""
+"""A foreign file or directory on any store, and saying what it is when it is not what it should be."""
 
 import codecs
 import io
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ckptmgr.errors import DamagedError
+from ckptmgr.run.listing import file_size
 from ckptmgr.run.records import parse
 from ckptmgr.storage import Bytes, Store, reporting
 
@@ -29,14 +30,12 @@ class ForeignFile:
     def __init__(self, directory: Store, name: str, size: int) -> None:
         self.directory, self.name, self.size = directory, name, size
         self._whole: Bytes | None = None
+        self._head = b""
 
     @classmethod
     def at(cls, place: Store) -> ForeignFile | None:
         """None if there is a directory, or nothing. The parent is not listed, which a web server would not allow."""
-        directory, name = place.split()
-        with reporting(f"read {place}"):
-            size = directory.size(name) if name else None
-        return None if size is None else cls(directory, name, size)
+        return None if (size := file_size(place)) is None else cls(*place.split(), size)
 
     def __str__(self) -> str:
         return str(self.directory / self.name)
@@ -61,11 +60,11 @@ class ForeignFile:
         return memoryview(self._whole)[start:stop]
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Cursor(self), 64 << 10)
+        return io.BufferedReader(_Stream(self), 64 << 10)
 
     def head(self) -> bytes:
         """The first bytes, unless they show something other than the file that was meant."""
-        head = bytes(self.read(0, _HEAD))
+        head = self._head = self._head or bytes(self.read(0, _HEAD))
         if not head:
             raise DamagedError(f"{self} is empty, as after a download or a save that was cut short")
         text = head.removeprefix(codecs.BOM_UTF8).lstrip()
@@ -96,7 +95,19 @@ class ForeignFile:
         return parse(msgspec.Raw(self.text()), kind, str(self))
 
 
-class _Cursor(io.RawIOBase):
+class ForeignDirectory:
+    """Listed once. `sizes` has None for each subdirectory, and `files` has the rest."""
+
+    def __init__(self, store: Store) -> None:
+        with reporting(f"list {store}"):
+            self.store, self.sizes = store, store.list()
+        self.files = {name: ForeignFile(store, name, size) for name, size in self.sizes.items() if size is not None}
+
+    def __str__(self) -> str:
+        return str(self.store)
+
+
+class _Stream(io.RawIOBase):
     def __init__(self, file: ForeignFile) -> None:
         self._file, self._position = file, 0
 

@@ -1,40 +1,24 @@
 """Another trainer's run: a directory of checkpoints, of which one is the last and one may be the best."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ckptmgr.errors import DamagedError, NotFoundError, listed
-from ckptmgr.interop.flat_file import BEST, LAST
-from ckptmgr.interop.foreign import Opener, listing
-from ckptmgr.interop.hub import Sizes
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.storage import Store
 
-_SUBDIRECTORIES = ("weights", "checkpoints")
-_OF_A_RUN = re.compile(r"(last|best|epoch_\d+)\.pt|.+\.ckpt")
-_ANY = re.compile(r".+\.(pt|pth|safetensors)")
+BEST, LAST = "best.pt", "last.pt"
 
 
 @dataclass
-class Folder:
+class ForeignRun:
     store: Store
     names: list[str]
-    opener: Opener
-
-    @classmethod
-    def find(cls, store: Store, sizes: Sizes, opener: Opener) -> Folder | None:
-        if names := sorted(filter(_OF_A_RUN.fullmatch, sizes)):
-            return cls(store, names, opener)
-        for name in _SUBDIRECTORIES:
-            if sizes.get(name, 0) is None and (found := cls.find(store / name, listing(store / name), opener)):
-                return found
-        if len(names := sorted(filter(_ANY.fullmatch, sizes))) > 1:
-            raise NotFoundError(f"{store} holds {listed(names)}. Name the one to read.")
-        return cls(store, names, opener) if names else None
+    open_checkpoint: Callable[[Store], Source | None]
 
     def open(self, name: str) -> Source:
-        if (source := self.opener.at(self.store / name)) is None:
+        if (source := self.open_checkpoint(self.store / name)) is None:
             raise DamagedError(f"{self.store / name} holds no checkpoint")
         return source
 

@@ -17,7 +17,7 @@ from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION, StorageType
 from torch.storage import TypedStorage
 
 from ckptmgr.errors import FormatError
-from ckptmgr.interop.pickles import Outline, modernized, outline
+from ckptmgr.interop.files.pickles import Outline, modernized, outline
 
 _MAGICS = tuple(pickle.dumps(MAGIC_NUMBER, protocol) for protocol in range(2, pickle.HIGHEST_PROTOCOL + 1))
 _MEMBERS = ("sys_info", "pickle", "tensors", "storages")
@@ -32,7 +32,7 @@ def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar" or head.startswith(_TAR_STARTS)
 
 
-class OldFile:
+class LegacyFile:
     """Reads all of the file but the saved object itself, and fails if it is not whole."""
 
     outline: Outline

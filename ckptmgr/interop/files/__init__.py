@@ -1,0 +1,1 @@
+"""File formats, byte by byte. What their contents mean is left to `readers`."""
