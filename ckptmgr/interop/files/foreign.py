@@ -52,6 +52,10 @@ class ForeignFile:
                     data = self.directory.read(self.name, start, stop, scratch)
                 except FileNotFoundError:
                     data = b""
+                except ValueError as error:
+                    if "range requests" not in str(error):
+                        raise
+                    data = self.directory.read(self.name)
             if len(data) == max(0, stop - start):
                 return data
             if len(data) != self.size:
