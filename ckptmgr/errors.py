@@ -8,7 +8,7 @@ class CheckpointError(Exception):
 
 
 class OptionError(CheckpointError, ValueError):
-    """An argument or option is not valid."""
+    """An argument or option is not valid. The message names it."""
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
@@ -24,7 +24,7 @@ class DamagedError(CheckpointError):
 
 
 class FormatError(CheckpointError):
-    """A file is intact, in a format that this version does not read."""
+    """A file is intact, but this version does not read its format, or it needs `allow_pickle=True`."""
 
 
 class MismatchError(CheckpointError):
@@ -40,7 +40,7 @@ class UnstorableError(CheckpointError, TypeError):
 
 
 class InUseError(CheckpointError):
-    """The directory belongs to another writer, or holds a run that was not restored."""
+    """Another writer holds the directory, or writing would replace a run or a file that is there."""
 
 
 class RankError(CheckpointError):

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from ckptmgr.cli import formatting
+from ckptmgr.cli.formatting import base_name, counted, format_number, format_size
 from ckptmgr.log import printable
 from ckptmgr.run.records import Event
 from ckptmgr.run.timeline import Timeline
@@ -42,7 +42,7 @@ def draw(timeline: Timeline, metric: str | None) -> Figure:
     heights = [3.0] * bool(metric) + [1.3] * bool(saves)
     figure = Figure(figsize=(9, 1.2 + sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-    figure.suptitle(printable(formatting.base_name(timeline.listing.store)), x=0.01, ha="left", size=13, weight="bold")
+    figure.suptitle(printable(base_name(timeline.listing.store)), x=0.01, ha="left", size=13, weight="bold")
     if metric:
         _draw_metric(panels[0], timeline, metric)
     if saves:
@@ -82,7 +82,7 @@ def _draw_metric(panel: Axes, timeline: Timeline, metric: str) -> None:
         panel.plot(unscored, [0] * len(unscored), "^", color=_BLUE, label="kept, no score", **on_axis)
     best = listing.current[-1].manifest.best if listing.current else None
     if best and best.step in line:
-        label = f"best {formatting.number(best.value)}" if metric == timeline.monitor else "best"
+        label = f"best {format_number(best.value)}" if metric == timeline.monitor else "best"
         panel.plot(best.step, line[best.step], "*", ms=17, color=_GREEN, mec="white", zorder=5, label=label)
     panel.margins(y=0.1)
 
@@ -95,7 +95,5 @@ def _draw_cost(panel: Axes, saves: Sequence[Event]) -> None:
     panel.set_ylabel(f"save cost ({unit})")
     panel.set_ylim(0, 1.15 * scale * slowest or 1)
     stalled, written = sum(save.stall for save in saves), sum(save.written for save in saves)
-    summary = (
-        f"{formatting.counted(len(saves), 'save')}, {formatting.size(written)} written, {stalled:,.2f} s waited in all"
-    )
+    summary = f"{counted(len(saves), 'save')}, {format_size(written)} written, {stalled:,.2f} s waited in all"
     panel.set_title(summary, loc="left", size=9)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.formatting import counted, format_size, short_path
 from ckptmgr.cli.sources import own, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
 from ckptmgr.run import Checkpoint
@@ -44,7 +44,7 @@ def copy(
       ckptmgr copy s3://bucket/exp exp-best --which best
     """
     origin, target = store_at(source, storage), store_at(destination, dest_storage or storage)
-    found, copied, plain = own(origin, which), CopiedRun(), []
+    found, copied, others = own(origin, which), CopiedRun(), []
     # Each byte counts twice: once written, once read back.
     if isinstance(found, Checkpoint):
         with progress_bar("Copying and checking", 2 * found.manifest.size) as progress:
@@ -53,34 +53,28 @@ def copy(
         total = sum(item.manifest.size for item in found.checkpoints)
         with progress_bar("Copying and checking", 2 * total) as progress:
             copied = copy_run(origin, target, progress)
-        plain = [(release, target / release.split()[1]) for release in releases_in(origin)]
+        others = [(release, target / release.split()[1]) for release in releases_in(origin)]
     else:
         with reporting(f"list {target}"):
             into = file_size(origin) is not None and (
                 destination.endswith(("/", os.sep)) or target.list() or os.path.isdir(target.url)
             )
         target = target / origin.split()[1] if into else target
-        plain = [(origin, target)]
+        others = [(origin, target)]
     for problem in copied.damage:
         complain(f"{problem}. That checkpoint was left out.")
-    sizes = [size for pair in plain for size in _copy_files(*pair)]
+    sizes = [size for pair in others for size in _copy_files(*pair)]
 
     size = sum(sizes) + sum(item.manifest.size for item in copied.checkpoints)
     if as_json:
         counts = {"checkpoints": len(copied.checkpoints), "files": len(sizes), "size": size}
         print_json({"path": str(target), **counts, "problems": copied.damage})
     else:
-        what = [formatting.counted(len(copied.checkpoints), "checkpoint")] if found else []
-        what += (
-            [formatting.counted(len(plain), "release") if what else formatting.counted(len(sizes), "file")]
-            if plain
-            else []
-        )
-        say(
-            f"Copied {' and '.join(what)} ({formatting.size(size)}) to ",
-            (formatting.place(target), "bold"),
-            ", and read it back.",
-        )
+        what = [counted(len(copied.checkpoints), "checkpoint")] if found else []
+        if others:
+            what.append(counted(len(others), "release") if what else counted(len(sizes), "file"))
+        where = (short_path(target), "bold")
+        say(f"Copied {' and '.join(what)} ({format_size(size)}) to ", where, ", and read it back.")
     raise typer.Exit(1 if copied.damage else 0)
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, Json, Storage, parse_which
+from ckptmgr.cli.formatting import counted, describe_source, format_percent, format_value, short_path
 from ckptmgr.cli.sources import store_at, use
 from ckptmgr.cli.terminal import Styled, print_json, progress_bar, say, table
 lazy from ckptmgr.interop.comparing import Difference, TensorChange, compare
@@ -51,7 +51,7 @@ def diff(
         _print_json(first, second, difference)
         return
     sides = (("A", first), ("B", second))
-    table([(side, "bold"), formatting.place(item.location), formatting.summary(item, live)] for side, item in sides)
+    table([(side, "bold"), short_path(item.location), describe_source(item, live)] for side, item in sides)
     _print_settings(difference.settings)
     _print_structure(difference, top)
     _print_movement(difference, top)
@@ -81,7 +81,7 @@ def _section(title: str, rows: Sequence[Sequence[Styled]], limit: int | None = N
 def _print_settings(changes: dict[str, dict[str, Any]]) -> None:
     def row(key: str, pair: dict[str, Any]) -> list[Styled]:
         sign = ("~", "yellow") if len(pair) == 2 else ("-", "red") if "a" in pair else ("+", "green")
-        return [sign, key, " -> ".join(formatting.value(value) for value in pair.values())]
+        return [sign, key, " -> ".join(format_value(value) for value in pair.values())]
 
     # A release has no config, and listing all of the other side's would bury the rest.
     by_section: dict[str, set[str]] = {}
@@ -100,11 +100,11 @@ def _print_structure(difference: Difference, top: int) -> None:
     _section("Tensors only in B", [[("+", "green"), n, str(shape)] for n, shape in difference.added.items()], top)
     _section("Reshaped", [[("~", "yellow"), n, f"{a} -> {b}"] for n, (a, b) in difference.reshaped.items()], top)
     casts = Counter(difference.retyped.values())
-    _section("Cast", [[("~", "yellow"), formatting.counted(n, "tensor"), f"{a} -> {b}"] for (a, b), n in casts.items()])
+    _section("Cast", [[("~", "yellow"), counted(n, "tensor"), f"{a} -> {b}"] for (a, b), n in casts.items()])
 
 
 def _print_movement(difference: Difference, top: int) -> None:
-    moved, compared = difference.moved, formatting.counted(len(difference.compared), "tensor")
+    moved, compared = difference.moved, counted(len(difference.compared), "tensor")
     say()
     if not moved:
         say(f"The values of {compared} in common are equal." if difference.compared else "No tensors are in common.")
@@ -115,7 +115,7 @@ def _print_movement(difference: Difference, top: int) -> None:
     def row(item: TensorChange) -> list[Styled]:
         if math.isfinite(item.relative):
             bar = "█" * math.ceil(20 * item.relative / furthest) if furthest and not item.is_integer else ""
-            return [item.name, formatting.percent(item.relative), f"{item.largest:.3g}", (bar, "cyan")]
+            return [item.name, format_percent(item.relative), f"{item.largest:.3g}", (bar, "cyan")]
         return [item.name, "from zero" if math.isfinite(item.distance) else "not finite", f"{item.largest:.3g}", ""]
 
     if top:

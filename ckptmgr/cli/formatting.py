@@ -14,7 +14,7 @@ lazy from ckptmgr.interop.source import Source
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5 or unit == "TB":
             break
@@ -22,11 +22,11 @@ def size(count: float) -> str:
     return f"{count:.0f} {unit}" if unit == "B" or count >= 99.95 else f"{count:.1f} {unit}"
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:.4f}" if 0.01 <= abs(value) < 100 or value == 0 else f"{value:.5g}"
 
 
-def percent(fraction: float) -> str:
+def format_percent(fraction: float) -> str:
     return f"{fraction:,.0%}" if 1 <= fraction < 1e6 else f"{100 * fraction:.3g}%"
 
 
@@ -34,7 +34,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def age(created: float) -> str:
+def format_age(created: float) -> str:
     seconds = max(0.0, time.time() - created)
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
@@ -42,15 +42,15 @@ def age(created: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def position(summary: RunSummary) -> str:
+def format_position(summary: RunSummary) -> str:
     """Such as `step 1,200 (3 epochs done, val/acc 0.9100)`."""
     details = [f"{counted(summary.epoch + 1, 'epoch')} done"] if summary.epoch >= 0 else []
     if summary.monitor in summary.metrics:
-        details.append(f"{summary.monitor} {number(float(summary.metrics[summary.monitor]))}")
+        details.append(f"{summary.monitor} {format_number(float(summary.metrics[summary.monitor]))}")
     return f"step {summary.step:,}" + (f" ({', '.join(details)})" if details else "")
 
 
-def place(location: object) -> str:
+def short_path(location: object) -> str:
     """A path below the current directory is shortened."""
     return str(location).removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else str(location)
 
@@ -75,12 +75,12 @@ def sparkline(values: Sequence[float], width: int = 40) -> str:
     )
 
 
-def value(setting: object, width: int = 80) -> str:
+def format_value(setting: object, width: int = 80) -> str:
     """On one line, with quotes only where text could be taken for something else."""
     if isinstance(setting, dict):
-        text = "{" + ", ".join(f"{key}: {value(item)}" for key, item in setting.items()) + "}"
+        text = "{" + ", ".join(f"{key}: {format_value(item)}" for key, item in setting.items()) + "}"
     elif isinstance(setting, list):
-        text = "[" + ", ".join(map(value, setting)) + "]"
+        text = "[" + ", ".join(map(format_value, setting)) + "]"
     elif isinstance(setting, str) and not re.search(r"^(None|True|False|nan|inf|[-+.\de]*)$|^\s|\s$|,", setting):
         text = setting
     else:
@@ -88,7 +88,8 @@ def value(setting: object, width: int = 80) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def summary(source: Source, live: bool = False) -> str:
+def describe_source(source: Source, live: bool = False) -> str:
     """Where in training a source stands, or else what it is."""
     averaged = "ema" in source.tree and source.summary.weights == "ema" and not live
-    return (position(source.summary) if source.resumable else source.kind) + (", averaged weights" if averaged else "")
+    text = format_position(source.summary) if source.resumable else source.kind
+    return f"{text}, averaged weights" if averaged else text

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage
+from ckptmgr.cli.formatting import base_name, counted, format_age, format_number, format_size, sparkline
 from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
 from ckptmgr.errors import OptionError, listed
@@ -19,7 +19,7 @@ from ckptmgr.storage import LocalStore
 from ckptmgr.threads import parallel_map
 lazy from ckptmgr.interop.source import Source
 
-Entry = dict[str, Any]
+Row = dict[str, Any]
 Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
 _ENDINGS = {
     "finished": "Finished",
@@ -52,21 +52,21 @@ def ls(
     listing, found = None, own(store)
     if isinstance(found, Checkpoint):
         around = run_around(found)
-        entries = [entry for entry in (_entries(around) if around else ()) if entry["path"] == str(found.store)]
-        entries = entries or [entry_of(found, ["damaged"] if found.damage(read=False) else [])]
+        rows = [row for row in (_rows(around) if around else ()) if row["path"] == str(found.store)]
+        rows = rows or [row_of(found, ["damaged"] if found.damage(read=False) else [])]
     elif found:
-        listing, entries = found, _entries(found)
+        listing, rows = found, _rows(found)
         for problem in listing.unreadable.values():
             complain(f"{problem}.")
     else:
         refuse_directory_of_runs(store)
-        entries = use(store, _foreign_entries, allow_pickle)
+        rows = use(store, _foreign_rows, allow_pickle)
     if as_json:
-        print_json(entries)
+        print_json(rows)
     elif listing:
-        _print_run(Timeline.read(listing), entries, metric)
+        _print_run(Timeline.read(listing), rows, metric)
     else:
-        print_entries(entries, metric or entries[-1]["monitor"])
+        print_rows(rows, metric or rows[-1]["monitor"])
 
 
 def chosen_metric(timeline: Timeline, asked: str | None) -> str | None:
@@ -77,67 +77,67 @@ def chosen_metric(timeline: Timeline, asked: str | None) -> str | None:
     return asked or (timeline.monitor if timeline.monitor in known else next(iter(known), None))
 
 
-def entry_of(checkpoint: Checkpoint, kept: list[str]) -> Entry:
+def row_of(checkpoint: Checkpoint, kept: list[str]) -> Row:
     manifest = checkpoint.manifest
     stored = {"size": manifest.size, "created": manifest.created, "saved_for": manifest.reason}
-    return _entry(manifest, str(checkpoint.store), kept) | stored
+    return _row(manifest, str(checkpoint.store), kept) | stored
 
 
-def _entry(summary: RunSummary, path: str, kept: list[str]) -> Entry:
+def _row(summary: RunSummary, path: str, kept: list[str]) -> Row:
     progress = {"step": summary.step, "epoch": summary.epoch, "metrics": summary.metrics}
     return {**progress, "monitor": summary.monitor, "path": path, "kept": kept, "size": None, "created": None}
 
 
-def _entries(listing: Listing) -> list[Entry]:
+def _rows(listing: Listing) -> list[Row]:
     threads = 1 if isinstance(listing.store, LocalStore) else listing.store.threads
     damage = parallel_map(lambda item: item.damage(read=False), listing.checkpoints, threads)
     suspects = [item for item, problems in zip(listing.checkpoints, damage, strict=True) if problems]
     gone = {item.order for item in suspects if is_gone(item)}
     reasons = keep_reasons(listing, recorded_keep(listing), frozenset(item.order for item in suspects))
-    return [entry_of(item, reasons[item.order]) for item in listing.checkpoints if item.order not in gone]
+    return [row_of(item, reasons[item.order]) for item in listing.checkpoints if item.order not in gone]
 
 
-def _foreign_entries(source: Source) -> list[Entry]:
+def _foreign_rows(source: Source) -> list[Row]:
     best = source.open_best()
-    entries = [_entry(best.summary, best.location, ["best"])] if best and best is not source else []
-    return [*entries, _entry(source.summary, source.location, ["last", "best"] if best is source else ["last"])]
+    rows = [_row(best.summary, best.location, ["best"])] if best and best is not source else []
+    return [*rows, _row(source.summary, source.location, ["last", "best"] if best is source else ["last"])]
 
 
-def print_entries(entries: Sequence[Entry], metric: str | None, fates: Mapping[str, Styled] | None = None) -> None:
+def print_rows(rows: Sequence[Row], metric: str | None, fates: Mapping[str, Styled] | None = None) -> None:
     """`fates` has words, by path, to show in place of the reasons."""
 
-    def row(entry: Entry) -> list[Styled]:
-        style = next((style for reason, style in _STYLES.items() if reason in entry["kept"]), "")
-        score = formatting.number(float(entry["metrics"][metric])) if metric in entry["metrics"] else "-"
+    def cells_of(row: Row) -> list[Styled]:
+        style = next((style for reason, style in _STYLES.items() if reason in row["kept"]), "")
+        score = format_number(float(row["metrics"][metric])) if metric in row["metrics"] else "-"
         cells = [
-            formatting.base_name(entry["path"]),
-            f"{entry['step']:,}",
-            str(entry["epoch"]) if entry["epoch"] >= 0 else "-",
+            base_name(row["path"]),
+            f"{row['step']:,}",
+            str(row["epoch"]) if row["epoch"] >= 0 else "-",
             *([score] if metric else []),
-            formatting.size(entry["size"]) if entry["size"] is not None else "-",
-            formatting.age(entry["created"]) if entry["created"] is not None else "-",
+            format_size(row["size"]) if row["size"] is not None else "-",
+            format_age(row["created"]) if row["created"] is not None else "-",
         ]
-        fate = (fates or {}).get(entry["path"], (", ".join(entry["kept"]) or "-", style))
+        fate = (fates or {}).get(row["path"], (", ".join(row["kept"]) or "-", style))
         return [*((cell, style) for cell in cells), fate]
 
     header = ["CHECKPOINT", "STEP", "EPOCH", *([metric] if metric else []), "SIZE", "AGE", "KEPT AS"]
-    table(map(row, entries), header, right=range(1, len(header) - 1))
+    table(map(cells_of, rows), header, right=range(1, len(header) - 1))
 
 
-def _print_run(timeline: Timeline, entries: list[Entry], asked: str | None) -> None:
+def _print_run(timeline: Timeline, rows: list[Row], asked: str | None) -> None:
     listing, metric = timeline.listing, chosen_metric(timeline, asked)
-    if entries:
-        print_entries(entries, metric)
+    if rows:
+        print_rows(rows, metric)
         say()
     if metric and len(line := timeline.scores(metric)[0]) > 1:
         values = list(line.values())
-        ends = f"  {formatting.number(values[0])} to {formatting.number(values[-1])}"
+        ends = f"  {format_number(values[0])} to {format_number(values[-1])}"
         best = listing.current[-1].manifest.best if listing.current and metric == timeline.monitor else None
-        peak = f", best {formatting.number(best.value)} at step {best.step:,}" if best else ""
-        say((metric, "bold"), "  ", (formatting.sparkline(values), "cyan"), ends, peak)
-    summary = [formatting.counted(len(entries), "checkpoint"), formatting.size(sum(entry["size"] for entry in entries))]
+        peak = f", best {format_number(best.value)} at step {best.step:,}" if best else ""
+        say((metric, "bold"), "  ", (sparkline(values), "cyan"), ends, peak)
+    summary = [counted(len(rows), "checkpoint"), format_size(sum(row["size"] for row in rows))]
     if listing.unfinished:
-        summary.append(formatting.counted(len(listing.unfinished), "unfinished save"))
+        summary.append(counted(len(listing.unfinished), "unfinished save"))
     fate = " Running, or killed." if listing.start else ""
     if ending := timeline.ending:
         fate = f" {_ENDINGS.get(ending.reason, f'Ended ({ending.reason})')} at step {ending.step:,}."

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import RunArgument, Storage
+from ckptmgr.cli.formatting import base_name, short_path
 from ckptmgr.cli.ls import Metric, chosen_metric
 from ckptmgr.cli.sources import read_run, store_at
 from ckptmgr.cli.terminal import say
@@ -35,7 +35,7 @@ def plot(
       ckptmgr plot runs/exp --metric val/loss -o loss.svg
     """
     timeline = Timeline.read(read_run(store_at(run, storage)))
-    target = store_at(output or f"{formatting.base_name(timeline.listing.store)}-history.png", storage)
+    target = store_at(output or f"{base_name(timeline.listing.store)}-history.png", storage)
     directory, name = target.split()
     image_format = name.rpartition(".")[2].lower()
     if image_format not in ("png", "svg", "pdf"):
@@ -50,4 +50,4 @@ def plot(
     with reporting(f"write {target}"):
         directory.create()
         directory.put(name, image)
-    say("Wrote ", (formatting.place(target), "bold"), ".")
+    say("Wrote ", (short_path(target), "bold"), ".")

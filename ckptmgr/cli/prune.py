@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import Json, RunArgument, Storage
-from ckptmgr.cli.ls import entry_of, print_entries
+from ckptmgr.cli.formatting import counted, format_size
+from ckptmgr.cli.ls import print_rows, row_of
 from ckptmgr.cli.sources import read_run, store_at
 from ckptmgr.cli.terminal import Styled, complain, print_json, progress_bar, say
 from ckptmgr.run.keep import Keep
@@ -51,9 +51,9 @@ def prune(
 
 
 def _print_json(plan: Pruning, dry_run: bool) -> None:
-    entries = {item.order: entry_of(item, plan.reasons[item.order]) for item in plan.listing.checkpoints}
-    deleted = [entries.pop(item.order) for item in plan.doomed]
-    report = {"deleted": deleted, "kept": list(entries.values()), "debris": plan.debris, "in_flight": plan.in_flight}
+    rows = {item.order: row_of(item, plan.reasons[item.order]) for item in plan.listing.checkpoints}
+    deleted = [rows.pop(item.order) for item in plan.to_delete]
+    report = {"deleted": deleted, "kept": list(rows.values()), "debris": plan.debris, "in_flight": plan.in_flight}
     print_json({"dry_run": dry_run, **report, "problems": plan.damage})
 
 
@@ -61,19 +61,19 @@ def _print_report(plan: Pruning, dry_run: bool) -> None:
     checkpoints = plan.listing.checkpoints
     if checkpoints:
         fate: Styled = ("would go" if dry_run else "deleted", "red")
-        entries = [entry_of(item, plan.reasons[item.order]) for item in checkpoints]
-        print_entries(entries, checkpoints[-1].manifest.monitor, {str(item.store): fate for item in plan.doomed})
+        rows = [row_of(item, plan.reasons[item.order]) for item in checkpoints]
+        print_rows(rows, checkpoints[-1].manifest.monitor, {str(item.store): fate for item in plan.to_delete})
         say()
     going = []
-    if plan.doomed:
-        total = sum(item.manifest.size for item in plan.doomed)
-        going.append(f"{formatting.counted(len(plan.doomed), 'checkpoint')} ({formatting.size(total)})")
+    if plan.to_delete:
+        total = sum(item.manifest.size for item in plan.to_delete)
+        going.append(f"{counted(len(plan.to_delete), 'checkpoint')} ({format_size(total)})")
     if plan.debris:
-        going.append(formatting.counted(len(plan.debris), "unfinished save"))
+        going.append(counted(len(plan.debris), "unfinished save"))
     say(f"{'Would delete' if dry_run else 'Deleted'} {' and '.join(going)}." if going else "Nothing to delete.")
     if plan.keep is None:
         say("This run has no keep rules on record. To thin it out, give --keep-last.")
     if plan.in_flight:
         say(f"Left {', '.join(plan.in_flight)}, which a trainer may still be writing. The next to start clears debris.")
-    if aside := sum(item.set_aside for item in checkpoints) - sum(item.set_aside for item in plan.doomed):
-        say(f"Left {formatting.counted(aside, 'set-aside checkpoint')}, which --set-aside deletes.")
+    if aside := sum(item.set_aside for item in checkpoints) - sum(item.set_aside for item in plan.to_delete):
+        say(f"Left {counted(aside, 'set-aside checkpoint')}, which --set-aside deletes.")

@@ -55,11 +55,11 @@ def publish(
       ckptmgr publish runs/llm hub/ --max-shard-size 2GB --file tokenizer/
     """
     origin, chosen = require(store_at(source, storage)), parse_which(which)
-    options = _release_options(dtype, max_shard_size, metadata, files, storage)
-
+    urls = [store_at(file, storage).url for file in files or ()]
+    options = _options(metadata, storage, dtype=dtype, max_shard_size=max_shard_size, files=urls)
     with progress_bar("Publishing") as progress:
         place = publishing.publish(
-            origin.url, destination, which=chosen, allow_pickle=allow_pickle, progress=progress, **options
+            origin, destination, which=chosen, progress=progress, allow_pickle=allow_pickle, **options
         )
     _tell_scripts(place)
 
@@ -86,10 +86,10 @@ def average(
     if (best is None) == (last is None):
         raise OptionError("Give either --best K or --last K.")
     origin = read_run(store_at(run, storage)).store
-    options = _release_options(dtype, max_shard_size, metadata, files, storage)
-
+    urls = [store_at(file, storage).url for file in files or ()]
+    options = _options(metadata, storage, dtype=dtype, max_shard_size=max_shard_size, files=urls)
     with progress_bar("Averaging") as progress:
-        place = averaging.average(origin.url, destination, best=best, last=last, progress=progress, **options)
+        place = averaging.average(origin, destination, best=best, last=last, progress=progress, **options)
     _tell_scripts(place)
 
 
@@ -112,11 +112,9 @@ def convert(
       ckptmgr convert runs/exp best.ckpt --which best
     """
     origin, target = require(store_at(source, storage)), store_at(destination, storage)
-    chosen = parse_which(which)
-    options: dict[str, Any] = {"metadata": _metadata(metadata), "storage_options": parse_storage(storage)}
-
+    chosen, options = parse_which(which), _options(metadata, storage)
     with progress_bar("Converting", counting=False):
-        place = convert_source(origin.url, target.url, which=chosen, allow_pickle=allow_pickle, **options)
+        place = convert_source(origin, target.url, which=chosen, allow_pickle=allow_pickle, **options)
     _tell_scripts(place)
 
 
@@ -126,19 +124,6 @@ def _tell_scripts(place: str) -> None:
         say(place)
 
 
-def _release_options(
-    dtype: str | None,
-    max_shard_size: str | None,
-    metadata: list[str] | None,
-    files: list[str] | None,
-    storage: str | None,
-) -> dict[str, Any]:
-    beside = {"metadata": _metadata(metadata), "files": [store_at(file, storage).url for file in files or ()]}
-    return {"dtype": dtype, "max_shard_size": max_shard_size, "storage_options": parse_storage(storage), **beside}
-
-
-def _metadata(items: list[str] | None) -> dict[str, Any] | None:
-    if not items:
-        return None
-
-    return read_metadata(items)
+def _options(metadata: list[str] | None, storage: str | None, **others: Any) -> dict[str, Any]:
+    given = read_metadata(metadata) if metadata else None
+    return {"metadata": given, "storage_options": parse_storage(storage), **others}

@@ -11,8 +11,8 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, parse_step
+from ckptmgr.cli.formatting import command_line, counted, format_age, format_position, short_path
 from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError, listed
@@ -60,9 +60,7 @@ def resume(
     if command:
         directory, trusted = os.getcwd(), True
     else:
-        launch = _runnable(
-            launch, formatting.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
-        )
+        launch = _runnable(launch, command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])]))
         command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
 
     if listing is None:
@@ -72,7 +70,7 @@ def resume(
     if launch:
         process = launch.process or msgspec.UNSET
         redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, process=process, named=launch.named)
-    say(("  command    ", "dim"), formatting.command_line(command))
+    say(("  command    ", "dim"), command_line(command))
     say(("  directory  ", "dim"), directory)
     if dry_run:
         return
@@ -88,10 +86,8 @@ def _run_at(store: Store) -> Listing | None:
         return checkpoint
     listing = run_around(checkpoint)
     if listing and checkpoint != listing.last:
-        again = ["ckptmgr", "resume", formatting.place(listing.store), "--from", checkpoint.store.split()[1]]
-        raise OptionError(
-            f"That is not its run's last checkpoint. To roll back to it: {formatting.command_line(again)}"
-        )
+        again = ["ckptmgr", "resume", short_path(listing.store), "--from", checkpoint.store.split()[1]]
+        raise OptionError(f"That is not its run's last checkpoint. To roll back to it: {command_line(again)}")
     return listing
 
 
@@ -101,7 +97,7 @@ def _announce(listing: Listing) -> Redirect:
         if (ending := Timeline.read(listing).ending) and ending.reason == Ending.FINISHED:
             say("It has finished, and trains further only if its limit is raised.")
     else:
-        say("Starting ", (formatting.place(listing.store), "bold"), " again: it has no checkpoint yet.")
+        say("Starting ", (short_path(listing.store), "bold"), " again: it has no checkpoint yet.")
     return Redirect(run=listing.store.url)
 
 
@@ -135,7 +131,7 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
     _say_resuming(listing, checkpoint)
     same_run = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
     if later := [item for item in listing.current if not same_run or item.order > checkpoint.order]:
-        say(f"This sets aside {formatting.counted(len(later), 'later checkpoint')} and deletes none.")
+        say(f"This sets aside {counted(len(later), 'later checkpoint')} and deletes none.")
     return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
 
 
@@ -147,8 +143,8 @@ def _announce_foreign(store: Store, start: str | None, allow_pickle: bool) -> Re
             )
         if start:
             raise OptionError(f"--from is for ckptmgr's own runs. In place of {store}, give the file to resume from.")
-        name = (formatting.place(source.location), "bold")
-        say("Resuming from ", name, f", a {source.kind}, at {formatting.position(source.summary)}.")
+        name = (short_path(source.location), "bold")
+        say("Resuming from ", name, f", a {source.kind}, at {format_position(source.summary)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
     use(store, announce, allow_pickle)
@@ -156,24 +152,22 @@ def _announce_foreign(store: Store, start: str | None, allow_pickle: bool) -> Re
 
 
 def _say_resuming(listing: Listing, checkpoint: Checkpoint) -> None:
-    where = f"{formatting.position(checkpoint.manifest)}, saved {formatting.age(checkpoint.manifest.created)} ago"
-    say("Resuming ", (formatting.place(listing.store), "bold"), f" from {where}.")
+    where = f"{format_position(checkpoint.manifest)}, saved {format_age(checkpoint.manifest.created)} ago"
+    say("Resuming ", (short_path(listing.store), "bold"), f" from {where}.")
 
 
 def _runnable(launch: Launch | None, typed: str) -> Launch:
     if launch is None or not launch.command:
         problem = "No command was recorded"
-    elif SECRET in redact_text(formatting.command_line(launch.command)):  # so what is shown is always all that is run
-        problem = f"A secret was left out of the recorded command ({formatting.command_line(launch.command)})"
+    elif SECRET in redact_text(command_line(launch.command)):  # so what is shown is always all that is run
+        problem = f"A secret was left out of the recorded command ({command_line(launch.command)})"
     elif unset := sorted({name for name in VARIABLE.findall(" ".join(launch.command)) if not os.environ.get(name)}):
         raise CheckpointError(
-            f"The recorded command ({formatting.command_line(launch.command)}) takes a secret from the environment. "
+            f"The recorded command ({command_line(launch.command)}) takes a secret from the environment. "
             f"Set {listed(unset)} again, or give the command to run: {typed} -- COMMAND"
         )
     elif not os.path.isdir(launch.directory):
-        problem = (
-            f"The command ({formatting.command_line(launch.command)}) ran in {launch.directory}, which is not here"
-        )
+        problem = f"The command ({command_line(launch.command)}) ran in {launch.directory}, which is not here"
     else:
         return launch
     raise CheckpointError(f"{problem}. Give the command to run: {typed} -- COMMAND")

@@ -7,8 +7,17 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, parse_which
+from ckptmgr.cli.formatting import (
+    base_name,
+    command_line,
+    counted,
+    format_age,
+    format_number,
+    format_size,
+    format_value,
+    short_path,
+)
 from ckptmgr.cli.sources import run_around, store_at, use
 from ckptmgr.cli.terminal import Styled, print_json, say, table
 from ckptmgr.errors import listed
@@ -103,7 +112,7 @@ def _origin(checkpoint: Checkpoint) -> Report:
 
 
 def _print_report(source: Source, report: Report) -> None:
-    say((formatting.place(source.location), "bold"))
+    say((short_path(source.location), "bold"))
     table(([(name, "dim"), fact] for name, fact in _facts(source, report).items() if fact), indent=2)
     say()
     rows: list[list[Styled]] = [
@@ -111,7 +120,7 @@ def _print_report(source: Source, report: Report) -> None:
             part,
             f"{of['tensors']:,}",
             f"{of['elements']:,}",
-            formatting.size(of["size"]),
+            format_size(of["size"]),
             ", ".join(of["dtypes"]) or "shared",
         ]
         for part, of in report["parts"].items()
@@ -123,7 +132,7 @@ def _print_report(source: Source, report: Report) -> None:
             pairs = list(report[section].items() if section == "metadata" else dotted(report[section]))
             say()
             say((section.capitalize(), "bold"))
-            table(([(key, "dim"), formatting.value(value)] for key, value in pairs[:_MOST_SETTINGS]), indent=2)
+            table(([(key, "dim"), format_value(value)] for key, value in pairs[:_MOST_SETTINGS]), indent=2)
             if len(pairs) > _MOST_SETTINGS:
                 say((f"  and {len(pairs) - _MOST_SETTINGS:,} more, which --json has", "dim"))
     if "tensors" in report:
@@ -134,14 +143,14 @@ def _print_report(source: Source, report: Report) -> None:
 
 def _facts(source: Source, report: Report) -> dict[str, Styled]:
     summary, best = source.summary, source.summary.best
-    scores = ", ".join(f"{name} {formatting.number(float(value))}" for name, value in summary.metrics.items())
-    finished = f", {formatting.counted(summary.epoch + 1, 'epoch')} done" if summary.epoch >= 0 else ""
+    scores = ", ".join(f"{name} {format_number(float(value))}" for name, value in summary.metrics.items())
+    finished = f", {counted(summary.epoch + 1, 'epoch')} done" if summary.epoch >= 0 else ""
     facts: dict[str, Styled] = {
         "kind": source.kind + (", set aside" if report.get("set_aside") else ""),
         "resumes": ("yes", "green") if source.resumable else ("no: it holds weights only. Use init_from", "yellow"),
         "progress": f"step {summary.step:,}{finished}" if source.resumable or summary.step else "",
         "metrics": scores + (_SCORED.get(summary.weights, "") if scores else ""),
-        "best": f"{summary.monitor} {formatting.number(best.value)} at step {best.step:,}" if best else "",
+        "best": f"{summary.monitor} {format_number(best.value)} at step {best.step:,}" if best else "",
     }
     if source.checkpoint:
         if report["diverged"]:
@@ -153,11 +162,11 @@ def _facts(source: Source, report: Report) -> dict[str, Styled]:
             f"resumed at {steps}" if steps else "",
         ]
         facts |= {
-            "saved": f"{formatting.age(report['created'])} ago ({report['saved_for']}){ranks}, "
-            f"{formatting.size(report['size'])}",
+            "saved": f"{format_age(report['created'])} ago ({report['saved_for']}){ranks}, "
+            f"{format_size(report['size'])}",
             "digest": report["digest"],
-            "parent": formatting.base_name(report["parent_path"]) if report["parent_path"] else report["parent"] or "",
+            "parent": base_name(report["parent_path"]) if report["parent_path"] else report["parent"] or "",
             "lineage": "; ".join(filter(None, story)),
-            "command": formatting.command_line(report["launch"]["command"]) if report["launch"] else "",
+            "command": command_line(report["launch"]["command"]) if report["launch"] else "",
         }
     return facts

@@ -75,7 +75,6 @@ def progress_bar(action: str, total: int | None = None, *, counting: bool = True
     if not sys.stderr.isatty():
         yield lambda _: None
         return
-
     columns = [progress.BarColumn(), *([progress.DownloadColumn(), progress.TransferSpeedColumn()] if counting else [])]
     clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
     with progress.Progress(action, *columns, clock, console=Console(stderr=True), transient=True) as bar:

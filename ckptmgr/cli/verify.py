@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import formatting
 from ckptmgr.cli.arguments import AllowPickle, Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.formatting import format_size, short_path
 from ckptmgr.cli.sources import own, refuse_directory_of_runs, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
 from ckptmgr.errors import DamagedError
@@ -45,7 +45,7 @@ def verify(
         checked = [{"path": str(item.store), "size": item.size, "problems": item.problems} for item in findings]
         print_json({"ok": not problems, "problems": problems, "checked": checked})
     else:
-        _print_findings(findings, quick)
+        _print_findings(findings, problems, quick)
     raise typer.Exit(1 if problems else 0)
 
 
@@ -68,22 +68,13 @@ def _examine(store: Store, which: str | None, read: bool, allow_pickle: bool) ->
         return [Finding(store, verify_source(store, allow_pickle=allow_pickle, progress=progress))]
 
 
-def _print_findings(findings: list[Finding], quick: bool) -> None:
-    damaged = [item for item in findings if item.problems]
-    table(
-        (
-            [
-                ("DAMAGED", "bold red") if item.problems else ("ok", "green"),
-                formatting.place(item.store),
-                formatting.size(item.size) if item.size else "",
-            ]
-            for item in findings
-        ),
-        right=(2,),
-    )
-    if damaged:
+def _print_findings(findings: list[Finding], problems: list[str], quick: bool) -> None:
+    verdicts = {True: ("DAMAGED", "bold red"), False: ("ok", "green")}
+    rows = [(verdicts[bool(item.problems)], short_path(item.store), item.size) for item in findings]
+    table(([verdict, path, format_size(size) if size else ""] for verdict, path, size in rows), right=(2,))
+    if problems:
         say()
-        for problem in (problem for item in damaged for problem in item.problems):
-            say(formatting.place(problem))
+        for problem in problems:
+            say(short_path(problem))
     else:
         say("No damage found" + (" in sizes and indexes. Contents were not read." if quick else "."))

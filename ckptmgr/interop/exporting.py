@@ -1,20 +1,18 @@
 """A source as the dict that LibreYOLO or Lightning would have saved, in types that their safe loaders accept."""
 
 import datetime
-from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Mapping
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.engine.sanitize import is_omitted
 from ckptmgr.errors import FormatError, listed
+from ckptmgr.interop.inventory import as_container
 from ckptmgr.interop.lightning_layout import HYPERPARAMETERS, to_lightning
 from ckptmgr.interop.readers.training_dict import MAP
 from ckptmgr.interop.roundtrip import ROUNDTRIP_KEY, pack
@@ -80,10 +78,7 @@ def lightning_file(source: Source) -> dict[str, Any]:
 
 def portable(value: Any) -> Any:
     """With each value that `torch.load(weights_only=True)` refuses turned into the nearest that it accepts."""
-    if isinstance(value, DictConfig | ListConfig):
-        return portable(OmegaConf.to_container(value, resolve=False))
-    if isinstance(value, Namespace | SimpleNamespace):
-        return portable(vars(value))
+    value = as_container(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.ndim:
         return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
     if isinstance(value, np.ndarray | np.generic):

@@ -15,12 +15,6 @@ from ckptmgr.run.writer import RunWriter, write_file_table
 from ckptmgr.storage import reporting
 
 
-def import_source(source: Source, writer: RunWriter) -> None:
-    """Commit the source, and the best that it inherits, as the first checkpoints of a writer that has begun."""
-    for checkpoint in stage_source(source, writer):
-        writer.commit(checkpoint.manifest)
-
-
 def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
     """Write all but the manifests, in the order to commit them in. These can be read, and are not yet the run's."""
     best_order, order = (writer.generation, 1), (writer.generation, 2)

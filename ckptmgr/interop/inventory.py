@@ -23,7 +23,7 @@ def tensors_by_part(source: Source) -> dict[str, dict[str, Stored]]:
         names: list[list[str]] = [*tree.get("parameter_names", []), *[[]] * len(optimizers)]
         states = [_by_name(optimizer, known) for optimizer, known in zip(optimizers, names, strict=False)]
         tree["optimizer"] = states if len(states) > 1 else states[0]
-    parts = {part: dict(_tensors(value, "")) for part, value in tree.items()}
+    parts = {part: dict(tensors_in(value)) for part, value in tree.items()}
     return {part: tensors for part, tensors in parts.items() if tensors}
 
 
@@ -48,31 +48,34 @@ def dtype_name(tensor: Stored) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def as_container(value: Any) -> Any:
+    """A config or a namespace as the dict or list that it stands for."""
+    if isinstance(value, DictConfig | ListConfig):
+        return OmegaConf.to_container(value, resolve=False)
+    return vars(value) if isinstance(value, Namespace | SimpleNamespace) else value
+
+
 def _by_name(optimizer: dict[str, Any], names: list[str]) -> dict[str, Any]:
     by_position = dict(enumerate(names))
     state = {by_position.get(position, position): value for position, value in optimizer.get("state", {}).items()}
     return {**state, **{key: value for key, value in optimizer.items() if key != "state"}}
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, Stored]]:
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Stored]]:
     if isinstance(value, LazyArray):
         yield path, value.data
     elif isinstance(value, Tensor | LazyTensor):
         yield path, value
     elif isinstance(value, Namespace | SimpleNamespace):
-        yield from _tensors(vars(value), path)
+        yield from tensors_in(vars(value), path)
     elif isinstance(value, dict | list | tuple | deque):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if not isinstance(child, int | float | str):
-                yield from _tensors(child, f"{path}/{key}" if path else str(key))
+                yield from tensors_in(child, f"{path}/{key}" if path else str(key))
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, DictConfig | ListConfig):
-        value = OmegaConf.to_container(value, resolve=False)
-    elif isinstance(value, Namespace | SimpleNamespace):
-        value = vars(value)
-    elif isinstance(value, set | frozenset):
+    if isinstance(value := as_container(value), set | frozenset):
         value = sorted(value, key=repr)
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

@@ -23,7 +23,15 @@ def load(
     storage_options: StorageOptions = None,
     allow_pickle: bool = False,
 ) -> dict[str, Any]:
-    """A checkpoint as one flat dict on the CPU. With `keys`, only those are read."""
+    """Read a checkpoint as one flat dict on the CPU, with keys such as `model`, `optimizer` and `epoch`.
+
+    Args:
+        source: A run, a checkpoint, a release, or another tool's file or directory, as a path or URL.
+        which: From a run: `"last"`, `"best"` or a step.
+        keys: Read only these keys.
+        storage_options: Options for fsspec, such as credentials.
+        allow_pickle: Let the file run code as it loads. Only for files that you trust.
+    """
     wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
     def read(opened: Source) -> dict[str, Any]:
@@ -44,7 +52,11 @@ def load_weights[Model: nn.Module](
     storage_options: StorageOptions = None,
     allow_pickle: bool = False,
 ) -> Model:
-    """Load the weights that `publish` would release into `model`, strictly, and return it."""
+    """Load weights into `model`, and return it. Names and shapes must all match, or it raises `MismatchError`.
+
+    By default they are the weights that `publish` would release: the best, or the last of a run without scores.
+    The other arguments are as in `load`.
+    """
     announce_loading(model)
     weights = Weights(model)
 

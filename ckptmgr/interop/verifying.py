@@ -1,14 +1,14 @@
 """Checking a foreign file, a release or an export's sidecar, as far as its format allows."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from ckptmgr.engine.lazy import LazyTensor, map_children, pack_boxes, read_boxes
+from ckptmgr.engine.lazy import LazyTensor, pack_boxes, read_boxes
 from ckptmgr.errors import DamagedError
 from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile
 from ckptmgr.interop.foreign_run import ForeignRun
+from ckptmgr.interop.inventory import tensors_in
 from ckptmgr.interop.readers import READERS
 from ckptmgr.interop.readers.base import Opener
 from ckptmgr.interop.readers.release import checker, listed_file, provenance_in
@@ -88,12 +88,7 @@ def _schema_problems(source: Source | None) -> list[str]:
 
 def _source_problems(source: Source, progress: Progress) -> list[str]:
     """It is read a batch at a time, so that a model larger than memory can be checked."""
-    tensors: dict[LazyTensor, None] = {}
-
-    def collect(_: object, value: Any) -> Any:
-        return tensors.setdefault(value) if isinstance(value, LazyTensor) else map_children(value, collect)
-
-    collect(None, source.tree)
+    tensors = {tensor: None for _, tensor in tensors_in(source.tree) if isinstance(tensor, LazyTensor)}
     for batch in pack_boxes(((tensor, tensor.shape, tensor.dtype.itemsize) for tensor in tensors), _BATCH_BYTES):
         read_boxes((tensor, box, torch.empty(box.size, dtype=tensor.dtype)) for tensor, box, _ in batch)
         progress(sum(box.volume * tensor.dtype.itemsize for tensor, box, _ in batch))

@@ -42,7 +42,11 @@ def average(
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
 ) -> str:
-    """Release the mean weights of a run's `best` or `last` so many checkpoints. The rest is as in `publish`."""
+    """Release the mean weights of several checkpoints of a run, and return where they went.
+
+    Give either `best=3`, for the three with the best scores, or `last=3`, for the three newest. The run must have
+    kept that many. The other arguments are as in `publish`.
+    """
     request = parse_request(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
     count = last if best is None else best
     if (best is None) == (last is None) or type(count) is not int or count < 1:

@@ -10,7 +10,7 @@ import torch
 from ckptmgr.engine.lazy import materialize
 from ckptmgr.errors import InUseError, OptionError
 from ckptmgr.interop.exporting import libreyolo_file, lightning_file
-from ckptmgr.interop.importing import import_source
+from ckptmgr.interop.importing import stage_source
 from ckptmgr.interop.resolve import SourceLike, use_source
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
@@ -36,9 +36,10 @@ def convert(
     storage_options: StorageOptions = None,
     allow_pickle: bool = False,
 ) -> str:
-    """Write `source` to a destination that does not exist yet, and return where that is.
+    """Write a whole training state in another format, and return where it went.
 
-    One that ends in `.pt` is a LibreYOLO training file, one in `.ckpt` a Lightning checkpoint, and any other a run.
+    The destination must not exist yet. One that ends in `.pt` becomes a LibreYOLO training file, one in `.ckpt` a
+    Lightning checkpoint, and any other a run. `metadata` is laid over the source's own. The rest is as in `load`.
     """
     target = open_store(destination, storage_options)
     directory, name = target.split()
@@ -88,7 +89,8 @@ def _start_run(source: Source, target: Store) -> None:
         if listing.checkpoints:
             raise InUseError(f"{target} has just been written by someone else. Choose another destination.")
         writer.begin(writer.next_start(listing, None))
-        import_source(source, writer)
+        for checkpoint in stage_source(source, writer):
+            writer.commit(checkpoint.manifest)
     finally:
         writer.unlock()
 

@@ -47,10 +47,20 @@ def publish(
     allow_pickle: bool = False,
     progress: Progress | None = None,
 ) -> str:
-    """Release the best weights of `source`, with nothing of its training state, and return where they went.
+    """Write the best weights of `source`, without training state, and return where they went.
 
-    A destination that ends in `.pt`, `.pth` or `.safetensors` is one file, and any other is a directory of
-    safetensors. With none, they go to `release/` in the run: as `model.pt` if there is schema v1.0 metadata.
+    Args:
+        source: A run, a checkpoint, a release, or another tool's file or directory, as a path or URL.
+        destination: One file if it ends in `.pt`, `.pth` or `.safetensors`, and otherwise a directory of safetensors.
+            By default `release/` in the run, which holds `model.pt` if there is schema v1.0 metadata.
+        which: From a run: `"best"`, `"last"` or a step. By default the best, or the last of a run without scores.
+        dtype: Cast to `"float16"`, `"bfloat16"` or `"float32"`. A tensor that would overflow keeps its dtype.
+        max_shard_size: Of each file in a directory, such as `"2GB"`. By default 5 GB.
+        metadata: Laid over the source's own.
+        files: Files, or directories of files, to copy beside the weights.
+        storage_options: Options for fsspec, such as credentials.
+        allow_pickle: Let the source run code as it loads. Only for files that you trust.
+        progress: Called with the number of bytes just written.
     """
     request = parse_request(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
 

@@ -56,6 +56,8 @@ class Scratch:
 
 @dataclass(frozen=True, repr=False)
 class Checkpoint:
+    """One saved training state, as `Run` lists it. `load`, `load_weights` and `publish` take it as a source."""
+
     store: Store = field(compare=False)
     manifest: Manifest = field(hash=False)
     set_aside: bool = field(default=False, compare=False)
@@ -71,10 +73,12 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
+        """Its directory, as a path or URL."""
         return self.store.url
 
     @property
     def step(self) -> int:
+        """The step at which it was saved."""
         return self.manifest.step
 
     @property
@@ -84,10 +88,12 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The scores that were reported for these very weights."""
         return {key: float(value) for key, value in self.manifest.metrics.items()}
 
     @property
     def diverged(self) -> bool:
+        """Whether training had left NaN or an infinity in it. An automatic resume passes over it."""
         return self.manifest.diverged
 
     @property

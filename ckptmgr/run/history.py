@@ -22,14 +22,17 @@ def numbered(store: Store, suffix: str) -> dict[int, str]:
     return {int(name.removesuffix(suffix)): name for name in names}
 
 
-def read_starts(run: Store) -> Iterator[Start]:
-    """Newest first."""
+def read_starts(run: Store, problems: list[str] | None = None) -> Iterator[Start]:
+    """Newest first. What is wrong with a damaged one is added to `problems`, or else logged."""
     store = run / STARTS
     for _, name in sorted(numbered(store, ".json").items(), reverse=True):
         try:
             yield unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), Start, f"{store}/{name}")
         except DamagedError as error:
-            log.warning("%s. The checkpoints do not depend on it.", error)
+            if problems is None:
+                log.warning("%s. The checkpoints do not depend on it.", error)
+            else:
+                problems.insert(0, str(error))
 
 
 def read_history(run: Store) -> list[Event]:

@@ -226,7 +226,7 @@ def find_own(place: Store) -> Checkpoint | Listing | None:
 
 
 class Run:
-    """A read-only view of a run. Every property looks at the store again."""
+    """A read-only view of the run at a path or URL. It needs no torch, and each property looks at the store again."""
 
     def __init__(self, location: Location, storage_options: StorageOptions = None) -> None:
         self.store = open_store(location, storage_options)
@@ -236,19 +236,22 @@ class Run:
 
     @property
     def path(self) -> str:
+        """The run's directory, as a path or URL."""
         return self.store.url
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first, those set aside included."""
+        """Every checkpoint, oldest first, with those that a rollback has set aside."""
         return Listing.read(self.store).checkpoints
 
     @property
     def last(self) -> Checkpoint | None:
+        """The newest checkpoint that has not diverged, or else the newest. None if there is none."""
         return Listing.read(self.store).last
 
     @property
     def best(self) -> Checkpoint | None:
+        """The checkpoint with the best score. None if nothing was scored, or that checkpoint is gone."""
         return Listing.read(self.store).best
 
     @property
@@ -259,6 +262,6 @@ class Run:
 
     @property
     def ended(self) -> str | None:
-        """Why the newest writer stopped. None while it runs, or if it was killed."""
+        """Why training last stopped, such as `"finished"` or `"signal"`. None while it runs, or if it was killed."""
         end = ending(Listing.read(self.store).start, self.history)
         return end.reason if end else None

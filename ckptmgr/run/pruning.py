@@ -43,7 +43,7 @@ class Pruning:
     listing: Listing
     keep: Keep | None
     reasons: dict[Order, list[str]]
-    doomed: list[Checkpoint]
+    to_delete: list[Checkpoint]
     debris: list[str]
     """Directories of saves and deletions that were cut short."""
     in_flight: list[str]
@@ -55,7 +55,7 @@ class Pruning:
     def plan(
         cls, run: Store, keep: Keep | None = None, *, set_aside: bool = False, progress: Progress | None = None
     ) -> Pruning:
-        """`keep` is by default the run's own rules. Before anything is doomed, the last and the best are read whole."""
+        """`keep` is by default the run's own rules. Before any is to go, the last and the best are read whole."""
         with reporting(f"read {run}"):
             # In this order: whatever an idle writer has left without a manifest will never get one.
             generation = newest_mark(run, NOTICE, CLAIM)
@@ -68,36 +68,36 @@ class Pruning:
         while True:
             damaged = frozenset(order for order, problems in damage.items() if problems)
             reasons = keep_reasons(listing, keep, damaged)
-            doomed = [
+            to_delete = [
                 item
                 for item in filter(is_original, listing.checkpoints)
                 if (set_aside if item.set_aside else keep and not reasons[item.order])
             ]
             intact = replace(listing, checkpoints=[item for item in listing.current if item.order not in damaged])
             unread = [item for item in (intact.last, intact.best) if item and item.order not in damage]
-            if not doomed or not unread:
+            if not to_delete or not unread:
                 break
             damage[unread[0].order] = unread[0].damage(progress=progress)
             if damage[unread[0].order] and is_gone(unread[0]):
                 return cls.plan(run, keep, set_aside=set_aside, progress=progress)
-        if doomed and (intact.last is None or intact.last.diverged):
+        if to_delete and (intact.last is None or intact.last.diverged):
             raise CheckpointError(f"{run} has no intact checkpoint but set-aside ones, so none is deleted.")
         begun = listing.start.generation if listing.start else 0
-        if doomed and any(number > begun and mark.is_recent for number, mark in at_work.items()):
+        if to_delete and any(number > begun and mark.is_recent for number, mark in at_work.items()):
             raise InUseError(
                 f"A trainer is starting in {run}, and may need any checkpoint. "
                 "Prune once it trains or, if it has died, an hour after it started."
             )
         debris, in_flight = ([], listing.unfinished) if at_work else (listing.unfinished, [])
         problems = [*listing.unreadable.values(), *(problem for found in damage.values() for problem in found)]
-        return cls(listing, keep, reasons, doomed, debris, in_flight, problems, generation)
+        return cls(listing, keep, reasons, to_delete, debris, in_flight, problems, generation)
 
     def apply(self) -> None:
         run = self.listing.store
         with reporting(f"prune {run}"):
             for name in self.debris:
                 clear_debris(run / name)
-            for checkpoint in self.doomed:
+            for checkpoint in self.to_delete:
                 if newest_mark(run, NOTICE, CLAIM) > self._generation:
                     raise InUseError(f"A trainer has just started in {run}, and may need any checkpoint. Prune again.")
                 delete(checkpoint.store)

@@ -1,11 +1,11 @@
-"""A run's history as a story: what led to its present state, what was left behind, and where it was taken up again."""
+"""A run's history in order: the scores that led to its present state, abandoned branches, and its restarts."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
 from ckptmgr.run.history import ending, read_history, read_starts
 from ckptmgr.run.listing import Listing, counts
-from ckptmgr.run.records import Event, Start
+from ckptmgr.run.records import Event, Manifest, Number, Start
 from ckptmgr.storage import reporting
 
 Series = dict[int, float]
@@ -32,10 +32,7 @@ class Timeline:
     @property
     def metrics(self) -> list[str]:
         """Every name that was reported."""
-        reports = [event.metrics for event in self.events] + [
-            item.manifest.metrics for item in self.listing.checkpoints
-        ]
-        return list(dict.fromkeys(name for metrics in reports for name in metrics))
+        return list(dict.fromkeys(name for _, _, metrics in self._reports() for name in metrics))
 
     @property
     def saves(self) -> list[Event]:
@@ -47,12 +44,10 @@ class Timeline:
 
     def scores(self, metric: str) -> tuple[Series, list[Series]]:
         """The values that led to the run's present state, and each branch that a rollback or a kill left behind."""
-        reports = [(event.order[0], event.step, event.metrics) for event in self.events]
-        reports += [(item.order[0], item.step, item.manifest.metrics) for item in self.listing.checkpoints]
         reach = self._reach()
         line: Series = {}
         branches: dict[int, Series] = defaultdict(dict)
-        for generation, step, metrics in sorted(reports, key=lambda report: (report[1], report[0])):
+        for generation, step, metrics in sorted(self._reports(), key=lambda report: (report[1], report[0])):
             if metric in metrics:
                 (line if step <= reach.get(generation, -1) else branches[generation])[step] = float(metrics[metric])
         return line, list(branches.values())
@@ -60,14 +55,16 @@ class Timeline:
     def restarts(self) -> list[tuple[Start, bool]]:
         """Each start but the first, and whether it was a rollback, which left committed checkpoints behind."""
         committed = {event.order for event in self.saves} | {item.order for item in self.listing.checkpoints}
-        newest: dict[int, int] = {}
-        for generation, attempt in sorted(committed):
-            newest[generation] = attempt
+        newest = dict(sorted(committed))  # the last attempt of each generation
         found = []
         for before, start in zip(self.starts, self.starts[1:], strict=False):
             reached = {**before.lineage, **{g: newest[g] for g in [before.generation] if g in newest}}
             found.append((start, not all(counts(order, start.generation, start.lineage) for order in reached.items())))
         return found
+
+    def _reports(self) -> list[tuple[int, int, dict[str, Number]]]:
+        records: list[Event | Manifest] = [*self.events, *(item.manifest for item in self.listing.checkpoints)]
+        return [(record.order[0], record.step, record.metrics) for record in records]
 
     def _reach(self) -> dict[int, float]:
         """For each generation of the present line, the step at which the next one took over."""

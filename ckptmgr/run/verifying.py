@@ -1,15 +1,14 @@
 """Finding damage in our own format, without torch."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Progress
-from ckptmgr.run.history import STARTS, numbered
+from ckptmgr.run.history import STARTS, read_starts
 from ckptmgr.run.index import is_sound, read_index, state_file
 from ckptmgr.run.listing import Listing, counts, order_in_name
 from ckptmgr.run.provenance import PROVENANCE, fingerprint, read_provenance
-from ckptmgr.run.records import MANIFEST, MAX_RECORD_BYTES, TENSORS, Start, unseal
+from ckptmgr.run.records import MANIFEST, TENSORS
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 from ckptmgr.threads import parallel_map
@@ -34,9 +33,9 @@ def verify_run(listing: Listing, *, read: bool = True, progress: Progress | None
     findings += [Finding(run / name, [problem]) for name, problem in listing.unreadable.items()]
     findings += [Finding(run / name, [f"{run / name}/{MANIFEST} is missing"]) for name in _lost_manifests(listing)]
     findings += [verify_release(release, read) for release in releases_in(run)]
-    if problems := list(_start_damage(run)):
-        findings.append(Finding(run / STARTS, problems))
-    return findings
+    with reporting(f"read {run / STARTS}"):
+        list(read_starts(run, problems := []))
+    return [*findings, Finding(run / STARTS, problems)] if problems else findings
 
 
 def checkpoint_damage(checkpoint: Checkpoint, *, read: bool = True, progress: Progress | None = None) -> list[str]:
@@ -98,13 +97,3 @@ def verify_release(release: Store, read: bool = True) -> Finding:
             return Finding(release, [str(error)])
         problems = parallel_map(inspect, files, release.threads)
     return Finding(release, [problem for problem in problems if problem], sum(file.size for file in files.values()))
-
-
-def _start_damage(run: Store) -> Iterator[str]:
-    store = run / STARTS
-    with reporting(f"read {store}"):
-        for name in numbered(store, ".json").values():
-            try:
-                unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), Start, f"{store}/{name}")
-            except DamagedError as error:
-                yield str(error)

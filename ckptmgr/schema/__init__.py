@@ -2,14 +2,14 @@
 
 from ckptmgr.schema.export import export_metadata, validate_export_metadata
 from ckptmgr.schema.fields import RELEASE_KEYS, REQUIRED_KEYS, SCHEMA_VERSION, TRAINING_KEYS, CheckpointMetadataError
-from ckptmgr.schema.tasks import TASKS, canonical_task
-from ckptmgr.schema.validation import validate_checkpoint_metadata
-from ckptmgr.schema.wrapping import (
+from ckptmgr.schema.metadata import (
     checked_metadata,
     file_metadata,
     unwrap_libreyolo_checkpoint,
     wrap_libreyolo_checkpoint,
 )
+from ckptmgr.schema.tasks import TASKS, canonical_task
+from ckptmgr.schema.validation import validate_checkpoint_metadata
 
 __all__ = [
     "RELEASE_KEYS",

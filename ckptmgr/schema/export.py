@@ -21,9 +21,9 @@ from ckptmgr.schema.fields import (
     absent,
     type_errors,
 )
+from ckptmgr.schema.metadata import file_metadata, plain
 from ckptmgr.schema.tasks import canonical_task
 from ckptmgr.schema.validation import has_classes, identity_errors, verdict
-from ckptmgr.schema.wrapping import file_metadata, plain
 
 Runtime = Literal["onnx", "executorch", "mnn"]
 SIDECARS: dict[str, Runtime] = {".pte.json": "executorch", ".mnn.json": "mnn"}

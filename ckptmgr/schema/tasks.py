@@ -33,5 +33,5 @@ SPELLINGS = {
 
 
 def canonical_task(task: object) -> str | None:
-    """None if it is no task."""
+    """The schema's name for a task, such as `"detect"` for `"detection"`. None if it is no task."""
     return SPELLINGS.get(task.strip().lower()) if isinstance(task, str) else None

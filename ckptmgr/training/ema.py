@@ -28,8 +28,9 @@ def check_settings(decay: object, tau: object) -> None:
 
 
 class EMA:
-    """The decay at update n is `decay * (1 - exp(-n / tau))`, or `decay` if `tau` is 0.
+    """An exponential moving average of a model's weights. Call `update()` after each optimizer step.
 
+    The decay at update n is `decay * (1 - exp(-n / tau))`, or `decay` if `tau` is 0.
     Averages are held in at least fp32. Float buffers are averaged and integer ones copied.
     """
 
@@ -48,6 +49,7 @@ class EMA:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """`decay` and `tau`."""
         return {"decay": self.decay, "tau": self.tau}
 
     def reset(self) -> None:
@@ -133,7 +135,7 @@ class EMA:
             self.before_change()
 
     def update(self) -> None:
-        """Call once after each optimizer step."""
+        """Move the average towards the model's weights. Call it once after each optimizer step."""
         if self.set_aside is not None:
             raise CheckpointError("ema.update() was called inside ema.applied(), where the model holds the average.")
         if self.before_update:
@@ -173,7 +175,7 @@ class EMA:
         return {name: unique[first] for name, first in self._tied_to.items()}
 
     def averages(self) -> Mapping[str, Tensor]:
-        """They share the memory of the averages themselves."""
+        """The averaged weights by name. They are not copies, so `update` changes them."""
         self._announce_change()
         self._live()
         self._lent = True
@@ -190,10 +192,11 @@ class EMA:
         return not self._lent and set(map(id, self._averages)).issuperset(map(id, tensors))
 
     def state_dict(self) -> dict[str, Any]:
+        """The averages under `ema`, and the number of updates under `ema_updates`."""
         return {"ema": self.averages(), "ema_updates": self.updates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes `state_dict()`, or what `ckptmgr.load` returns."""
+        """Restore the average from `state_dict()`, or from what `ckptmgr.load` returns."""
         reads = ReadBatch()
         self.check(state["ema"], "The state")
         self.request(state["ema"], reads)
@@ -201,14 +204,17 @@ class EMA:
         self.updates = int(state["ema_updates"])
 
     def check(self, stored: Mapping[str, Any], where: str) -> None:
+        """Raise `MismatchError` unless the stored averages fit."""
         refuse_misfits({**misfits(stored, self._for_saving()), "unexpected": []}, where, "EMA")
 
     def request(self, stored: Mapping[str, Any], reads: ReadBatch) -> None:
+        """Have `reads` fill the averages from the stored ones."""
         self._announce_change()
         for name, average in zip(self._names, self._averages, strict=True):
             reads.into(stored[name], average)
 
     def close(self) -> None:
+        """Detach from the checkpoint manager. The average stays usable."""
         self.before_change = self.before_update = None
 
 

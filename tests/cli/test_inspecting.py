@@ -141,13 +141,13 @@ def test_plot_writes_the_format_asked_for(cli, monkeypatch):
 
 
 def test_words():
-    assert [formatting.size(n) for n in (0, 999, 1000, 999_600, 4.2e9)] == [
+    assert [formatting.format_size(n) for n in (0, 999, 1000, 999_600, 4.2e9)] == [
         "0 B",
         "999 B",
         "1.0 kB",
         "1.0 MB",
         "4.2 GB",
     ]
-    assert [formatting.number(x) for x in (0.91234, 3e-5, 12345.6)] == ["0.9123", "3e-05", "12346"]
+    assert [formatting.format_number(x) for x in (0.91234, 3e-5, 12345.6)] == ["0.9123", "3e-05", "12346"]
     assert formatting.sparkline([1, 1]) == "▄▄" and formatting.sparkline([-1e308, 1e308]) == "▁█"
     assert len(formatting.sparkline(range(1000))) == 40

@@ -10,7 +10,7 @@ from ckptmgr.interop.readers.base import Opener, SourceReader
 from ckptmgr.interop.source import Source
 from ckptmgr.run.provenance import PROVENANCE, Fingerprint, Provenance, fingerprint
 from ckptmgr.run.records import RunSummary
-from ckptmgr.schema.reading import read_metadata
+from ckptmgr.schema.metadata import read_metadata
 from ckptmgr.storage import reporting
 
 

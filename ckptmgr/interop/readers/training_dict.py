@@ -28,7 +28,7 @@ from ckptmgr.interop.states import (
 from ckptmgr.options import certain_direction
 from ckptmgr.run.records import Best, Mode, RunSummary
 from ckptmgr.schema import RELEASE_KEYS, TRAINING_KEYS, validate_checkpoint_metadata
-from ckptmgr.schema.reading import read_metadata
+from ckptmgr.schema.metadata import read_metadata
 
 MAP = "metrics/mAP50-95"
 MAP50 = "metrics/mAP50"

@@ -1,4 +1,4 @@
-"""Writing metadata: strictly, in canonical form, and as data that `torch.load(weights_only=True)` accepts."""
+"""Metadata: written strictly, in types that safe loaders accept, and read as leniently as LibreYOLO reads it."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -7,8 +7,10 @@ from typing import Any
 
 from ckptmgr.errors import listed
 from ckptmgr.log import log
+from ckptmgr.redact import redact_data
 from ckptmgr.schema.fields import (
     EXPECTED_BY_TASK,
+    RELEASE_KEYS,
     REQUIRED,
     SCHEMA_VERSION,
     TRAINING_KEYS,
@@ -18,12 +20,13 @@ from ckptmgr.schema.fields import (
     is_positive,
 )
 from ckptmgr.schema.names import coco_names, full_names
-from ckptmgr.schema.reading import without_secrets
 from ckptmgr.schema.tasks import canonical_task
-from ckptmgr.schema.validation import validate_checkpoint_metadata
+from ckptmgr.schema.validation import has_classes, validate_checkpoint_metadata
 
 _MAX_DEPTH = 32
 _SIZE_KEYS = ("imgsz", "imgsz_h", "imgsz_w")
+# The families that could only detect when files did not yet name a task, by the names that they had then.
+_EARLY_DETECTORS = {"yolox": "yolox", "yolo9": "yolo9", "v9": "yolo9"}
 
 
 def wrap_libreyolo_checkpoint(
@@ -39,7 +42,10 @@ def wrap_libreyolo_checkpoint(
     schema_version: str = SCHEMA_VERSION,
     **extra_metadata: Any,
 ) -> dict[str, Any]:
-    """A valid checkpoint dict around `state_dict`, which is not copied. `imgsz` may be (height, width)."""
+    """A checkpoint dict that LibreYOLO loads, around `state_dict`, which is not copied.
+
+    `imgsz` may be (height, width). Metadata that breaks the schema raises `CheckpointMetadataError`.
+    """
     if "model" in extra_metadata:
         raise CheckpointMetadataError("model is the state dict, and cannot be given again")
     given = {"schema_version": schema_version, "libreyolo_version": libreyolo_version or None}
@@ -51,7 +57,7 @@ def wrap_libreyolo_checkpoint(
 
 
 def unwrap_libreyolo_checkpoint(loaded: Any, *, strict: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict, and every other key as it is. A bare state dict has no other keys."""
+    """Split a loaded checkpoint into its state dict and its other keys. With `strict`, it must satisfy the schema."""
     if strict or not isinstance(loaded, dict):
         validate_checkpoint_metadata(loaded, strict=True)
     if not isinstance(loaded.get("model"), dict):
@@ -63,7 +69,7 @@ def checked_metadata(metadata: Fields | None) -> dict[str, Any]:
     """The `metadata` option in canonical form. Without any required key, it is the user's own and claims nothing."""
     if metadata is not None and not isinstance(metadata, Mapping):
         raise CheckpointMetadataError(f"metadata must be a dict, not a {type(metadata).__name__}.")
-    values: dict[str, Any] = without_secrets(plain(metadata or {}, "metadata"))
+    values: dict[str, Any] = _without_secrets(plain(metadata or {}, "metadata"))
     if taken := [key for key in values if key in TRAINING_KEYS | WEIGHT_KEYS or not isinstance(key, str)]:
         raise CheckpointMetadataError(f"metadata cannot have the key {listed(taken)}, which a checkpoint uses itself.")
     if not (claimed := [key for key in REQUIRED if key in values]):
@@ -88,6 +94,31 @@ def file_metadata(stored: Fields, given: Fields | None = None) -> dict[str, Any]
     if "imgsz" in values and "imgsz_h" not in values:
         values["imgsz_h"] = values["imgsz_w"] = values["imgsz"]
     return values
+
+
+def read_metadata(checkpoint: Fields) -> dict[str, Any]:
+    """The keys that a release keeps, in canonical form where they have one. They may still be incomplete."""
+    values = {key: value for key, value in checkpoint.items() if key in RELEASE_KEYS and value is not None}
+    config = checkpoint.get("config")
+    if "imgsz" not in values and isinstance(config, dict) and is_positive(config.get("imgsz")):
+        values["imgsz"] = config["imgsz"]  # where it was before 1.2
+    if all(map(is_positive, sides := [values.get("imgsz_h", 0), values.get("imgsz_w", 0)])):
+        values["imgsz"] = max(sides)  # the pair wins
+    if "schema_version" not in values and (family := _EARLY_DETECTORS.get(str(values.get("model_family")))):
+        values = {"task": "detect", **values, "model_family": family}
+    if task := canonical_task(values.get("task")):
+        values["task"] = task
+    if isinstance(names := values.get("names"), dict | list | tuple):
+        values.setdefault("nc", len(names))
+        if has_classes(values):
+            values["names"] = full_names(names, values["nc"])
+    return _without_secrets(values)
+
+
+def _without_secrets(metadata: Fields) -> dict[str, Any]:
+    """A class may be called anything."""
+    labels = {"names": metadata["names"]} if "names" in metadata else {}
+    return {**redact_data({**metadata, **dict.fromkeys(labels)}), **labels}
 
 
 def _completed(given: Fields, weights: Any) -> dict[str, Any]:
