@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ckptmgr.errors import DamagedError, NotFoundError, OptionError
+from ckptmgr.interop.files.foreign import foreign_at
 from ckptmgr.interop.foreign_run import BEST, ForeignRun, best_of
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.readers import READERS
@@ -69,7 +70,7 @@ def _with_remarks(source: Source, monitor: str | None) -> Source:
 
 def _candidates(store: Store, which: str | int, opener: Opener) -> Iterator[Candidate]:
     """What was asked for, and then whatever may stand in for it if it is damaged."""
-    found = find_own(store) or opener.find(store)
+    found = find_own(store) or opener.find(foreign_at(store))
     if isinstance(found, Checkpoint):
         yield partial(open_checkpoint, found)
     elif isinstance(found, Listing):

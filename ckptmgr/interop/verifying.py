@@ -6,7 +6,7 @@ import torch
 
 from ckptmgr.engine.lazy import LazyTensor, pack_boxes, read_boxes
 from ckptmgr.errors import DamagedError
-from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile
+from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile, foreign_at
 from ckptmgr.interop.foreign_run import ForeignRun
 from ckptmgr.interop.inventory import tensors_in
 from ckptmgr.interop.readers import READERS
@@ -39,13 +39,13 @@ def verify_source(
 
 
 def _problems(store: Store, opener: Opener, progress: Progress) -> Iterator[str]:
-    file = ForeignFile.at(store)
-    if file and f"{file.name.removesuffix('.json')}.json".endswith(tuple(SIDECARS)):
-        yield from _sidecar_problems(file)
-    elif not file and (provenance := provenance_in(directory := ForeignDirectory(store))):
-        problems = list(_release_problems(directory, provenance, progress))
-        yield from problems or _schema_problems(opener.directory(directory))
-    elif isinstance(found := opener.find(store), ForeignRun):
+    entry = foreign_at(store)
+    if isinstance(entry, ForeignFile) and f"{entry.name.removesuffix('.json')}.json".endswith(tuple(SIDECARS)):
+        yield from _sidecar_problems(entry)
+    elif isinstance(entry, ForeignDirectory) and (provenance := provenance_in(entry)):
+        problems = list(_release_problems(entry, provenance, progress))
+        yield from problems or _schema_problems(opener.directory(entry))
+    elif isinstance(found := opener.find(entry), ForeignRun):
         for name in found.names:
             try:
                 yield from _source_problems(found.open(name), progress)

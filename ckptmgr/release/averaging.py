@@ -58,7 +58,7 @@ def average(
     tree = lead.tree.copy()
     tree.pop("ema", None)
     tree.pop("scored", None)
-    tree["model"], tree["network"] = _mean_weights(sources, widen=request.dtype is not None), ""
+    tree["model"], tree["network"] = _mean_weights(sources, keep_wide=request.dtype is not None), ""
     where = f"The mean of steps {listed([source.summary.step for source in sources])} of {store}"
     mean = Source(where, "average", tree, checkpoint=lead.checkpoint)
     return release(mean, request, [ancestor(source) for source in sources])
@@ -97,8 +97,8 @@ def _first[Item](count: int, preferred: list[tuple[int, Item]], run: Store, *, b
     return list(by_step.values())[:count]
 
 
-def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
-    """Lazy means. With `widen` they stay in the dtype of the sum, so that a later cast is their only rounding."""
+def _mean_weights(sources: list[Source], *, keep_wide: bool) -> dict[str, Any]:
+    """Lazy means. With `keep_wide` they stay in the sum's dtype, so that a later cast is their only rounding."""
     sets = [source.released_weights() for source in sources]
     for source, weights in zip(sources[1:], sets[1:], strict=True):
         refuse_misfits(misfits(weights, sets[0]), source.location, f"weights of step {sources[0].summary.step}")
@@ -113,7 +113,7 @@ def _mean_weights(sources: list[Source], *, widen: bool) -> dict[str, Any]:
     for name, first in sets[0].items():
         if isinstance(first, Stored) and (name in plain or first.dtype.is_complex):
             terms = tuple(weights[name] for weights in sets)
-            dtype = _sum_dtype(first.dtype) if widen else first.dtype
+            dtype = _sum_dtype(first.dtype) if keep_wide else first.dtype
             result[name] = means.setdefault(tuple(map(id, terms)), LazyTensor(origin, terms, dtype, tuple(first.shape)))
     for reader in {term.origin for mean in means.values() for term in mean.key if isinstance(term, LazyTensor)}:
         if isinstance(reader, Reader):

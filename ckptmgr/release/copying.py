@@ -9,7 +9,7 @@ from ckptmgr.release.placing import place_new_file
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.run.copying import require_apart
 from ckptmgr.run.listing import file_size
-from ckptmgr.run.provenance import Fingerprint, find_provenance, fingerprint, read_through
+from ckptmgr.run.provenance import Checksum, checksum, find_provenance, read_through
 from ckptmgr.storage import Bytes, Store, Write, reporting
 
 MAX_DEPTH = 16
@@ -19,7 +19,7 @@ class FileCopy(NamedTuple):
     source: Store
     target: Store
     size: int
-    expected: Fingerprint | None = None
+    expected: Checksum | None = None
     """What the release that it belongs to says of it."""
 
 
@@ -70,9 +70,7 @@ def _walk(source: Store, target: Store, depth: int) -> Iterator[FileCopy]:
 
 
 def _is_copy(file: FileCopy) -> bool:
-    return fingerprint(*file.target.split(), file.size) == (
-        file.expected or fingerprint(*file.source.split(), file.size)
-    )
+    return checksum(*file.target.split(), file.size) == (file.expected or checksum(*file.source.split(), file.size))
 
 
 def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
@@ -83,7 +81,7 @@ def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
 
         read_through(*file.source.split(), file.size, counted, scratch)
 
-    def check(written: Fingerprint) -> None:
+    def check(written: Checksum) -> None:
         if written.size != file.size or file.expected not in (None, written):
             raise DamagedError(f"{file.source} does not match its checksum, or changed while it was being copied")
 

@@ -10,30 +10,27 @@ import numpy as np
 
 from ckptmgr.errors import StorageError
 from ckptmgr.run.checkpoint import Scratch
-from ckptmgr.run.provenance import Fingerprint
+from ckptmgr.run.provenance import Checksum
 from ckptmgr.run.records import CHUNK, digest
 from ckptmgr.storage import Bytes, Store, Write, aligned_buffer
 from ckptmgr.threads import parallel_map, spawn
 
-Producer = Callable[[Write], None]
+Producer = Callable[[Write], object]
 """Passes a file's bytes, in order, to the function that it is given."""
-Check = Callable[[Fingerprint], None]
+Check = Callable[[Checksum], None]
 """Raises if what was written is not what was meant."""
 _BLOCK = 2 * CHUNK
 _BLOCKS = 5
 
 
 class FileDigest(NamedTuple):
-    fingerprint: Fingerprint
+    checksum: Checksum
     blocks: list[str]
     """A fast hash of each block, for reading back in parallel."""
 
 
 def constant(data: bytes) -> Producer:
-    def produce(write: Write) -> None:
-        write(data)
-
-    return produce
+    return lambda write: write(data)
 
 
 def open_file(store: Store | None, name: str) -> AbstractContextManager[Write]:
@@ -91,7 +88,7 @@ def pump(produce: Producer, sink: Write) -> FileDigest:
         thread.join()
     if errors:
         raise errors[0]  # the first is the cause: torch.save turns a failed write into an error of its own
-    return FileDigest(Fingerprint(size, sha256.hexdigest()), blocks)
+    return FileDigest(Checksum(size, sha256.hexdigest()), blocks)
 
 
 def write_file(store: Store | None, name: str, produce: Producer) -> FileDigest:
@@ -104,7 +101,7 @@ def write_verified(directory: Store, name: str, produce: Producer, check: Check 
     directory.create()
     try:
         written = write_file(directory, name, produce)
-        check(written.fingerprint)
+        check(written.checksum)
         read_back(directory, {name: written})
     except BaseException:
         with suppress(Exception):
@@ -124,10 +121,10 @@ def read_back(store: Store, files: Mapping[str, FileDigest]) -> None:
         name, position = job
         start, written = position * _BLOCK, files[name]
         with scratch.borrow(_BLOCK) as buffer:
-            data = store.read(name, start, min(start + _BLOCK, written.fingerprint.size), buffer)
+            data = store.read(name, start, min(start + _BLOCK, written.checksum.size), buffer)
             require(digest(data) == written.blocks[position], name)
 
     for name, written in files.items():
-        require(sizes.get(name) == written.fingerprint.size, name)
+        require(sizes.get(name) == written.checksum.size, name)
     jobs = [(name, position) for name, written in files.items() for position in range(len(written.blocks))]
     parallel_map(check, jobs, store.threads)

@@ -16,7 +16,7 @@ METADATA = "metadata.json"
 _BLOCK = 8 * CHUNK
 
 
-class Fingerprint(msgspec.Struct, frozen=True):
+class Checksum(msgspec.Struct, frozen=True):
     size: Count
     sha256: str
 
@@ -35,7 +35,7 @@ class Provenance(Ancestor, frozen=True, kw_only=True):
     averaged: list[Ancestor] = []
     not_cast: list[str] = []
     """The tensors that kept their dtype, because the one asked for cannot hold them."""
-    files: dict[str, Fingerprint] = {}
+    files: dict[str, Checksum] = {}
 
 
 def read_provenance(directory: Store) -> Provenance:
@@ -57,6 +57,6 @@ def read_through(directory: Store, name: str, size: int, write: Write, scratch: 
             write(directory.read(name, start, min(size, start + _BLOCK), buffer))
 
 
-def fingerprint(directory: Store, name: str, size: int) -> Fingerprint:
+def checksum(directory: Store, name: str, size: int) -> Checksum:
     read_through(directory, name, size, (hasher := hashlib.sha256()).update)
-    return Fingerprint(size, hasher.hexdigest())
+    return Checksum(size, hasher.hexdigest())

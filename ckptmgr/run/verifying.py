@@ -7,7 +7,7 @@ from ckptmgr.run.checkpoint import Checkpoint, Progress
 from ckptmgr.run.history import STARTS, read_starts
 from ckptmgr.run.index import is_sound, read_index, state_file
 from ckptmgr.run.listing import Listing, counts, order_in_name
-from ckptmgr.run.provenance import PROVENANCE, fingerprint, read_provenance
+from ckptmgr.run.provenance import PROVENANCE, checksum, read_provenance
 from ckptmgr.run.records import MANIFEST, TENSORS
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
@@ -87,7 +87,7 @@ def verify_release(release: Store, read: bool = True) -> Finding:
     def inspect(name: str) -> str | None:
         if (size := sizes.get(name)) is None:
             return f"{release}/{name} is missing"
-        intact = size == files[name].size and (not read or fingerprint(release, name, size) == files[name])
+        intact = size == files[name].size and (not read or checksum(release, name, size) == files[name])
         return None if intact else f"{release}/{name} does not match its checksum"
 
     with reporting(f"read {release}"):

@@ -111,6 +111,11 @@ class ForeignDirectory:
         return str(self.store)
 
 
+def foreign_at(place: Store) -> ForeignFile | ForeignDirectory:
+    """Where there is nothing, an empty directory."""
+    return ForeignFile.at(place) or ForeignDirectory(place)
+
+
 class _Stream(io.RawIOBase):
     def __init__(self, file: ForeignFile) -> None:
         self._file, self._position = file, 0

@@ -61,14 +61,11 @@ class Opener:
     allow_pickle: bool = False
     monitor: str | None = None
 
-    def find(self, place: Store) -> Source | ForeignRun:
-        """The checkpoint or the run that another tool has left at a path."""
-        if file := ForeignFile.at(place):
-            return self.file(file)
-        directory = ForeignDirectory(place)
-        if found := self.directory(directory) or self.run(directory):
+    def find(self, entry: ForeignFile | ForeignDirectory) -> Source | ForeignRun:
+        """The checkpoint or the run that another tool has left there."""
+        if found := self.file(entry) if isinstance(entry, ForeignFile) else self.directory(entry) or self.run(entry):
             return found
-        raise NotFoundError(f"There is no run or checkpoint at {place}.")
+        raise NotFoundError(f"There is no run or checkpoint at {entry}.")
 
     def checkpoint(self, place: Store) -> Source | None:
         """None for a directory of several checkpoints, or of none."""

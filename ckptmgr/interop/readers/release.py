@@ -8,7 +8,7 @@ from ckptmgr.errors import DamagedError
 from ckptmgr.interop.files.foreign import ForeignDirectory, ForeignFile
 from ckptmgr.interop.readers.base import Opener, SourceReader
 from ckptmgr.interop.source import Source
-from ckptmgr.run.provenance import PROVENANCE, Fingerprint, Provenance, fingerprint
+from ckptmgr.run.provenance import PROVENANCE, Checksum, Provenance, checksum
 from ckptmgr.run.records import RunSummary
 from ckptmgr.schema.metadata import read_metadata
 from ckptmgr.storage import reporting
@@ -48,13 +48,13 @@ def listed_file(directory: ForeignDirectory, name: str) -> ForeignFile:
     return directory.files[name]
 
 
-def checker(file: ForeignFile, expected: Fingerprint | None) -> Callable[[], None]:
+def checker(file: ForeignFile, expected: Checksum | None) -> Callable[[], None]:
     """safetensors has no checksums, so a release's own are checked, once, before the first of its bytes is used."""
 
     @functools.cache
     def check() -> None:
         with reporting(f"read {file}"):
-            if expected and fingerprint(file.directory, file.name, file.size) != expected:
+            if expected and checksum(file.directory, file.name, file.size) != expected:
                 raise DamagedError(f"{file} does not match its SHA-256 in {PROVENANCE}")
 
     return check

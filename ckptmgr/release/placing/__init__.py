@@ -17,11 +17,11 @@ def place_file(target: Store, produce: Producer) -> None:
 def place_new_file(target: Store, produce: Producer, check: Check) -> None:
     """Where the caller has found no file. It needs no lock, and so is quick for many small files."""
     directory, name = target.split()
-    draft = f".{name}{TEMPORARY}" if isinstance(target, LocalStore) else name
-    directory.remove(draft)
-    write_verified(directory, draft, produce, check)
-    if draft != name:
-        os.replace((directory / draft).url, target.url)
+    temporary = f".{name}{TEMPORARY}" if isinstance(target, LocalStore) else name
+    directory.remove(temporary)
+    write_verified(directory, temporary, produce, check)
+    if temporary != name:
+        os.replace((directory / temporary).url, target.url)
         directory.sync()
 
 

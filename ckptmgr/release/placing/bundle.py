@@ -7,7 +7,7 @@ import msgspec
 from ckptmgr.errors import InUseError, listed
 from ckptmgr.release.formats import FORMATS, holds_weights
 from ckptmgr.release.streaming import Producer, constant, open_file, pump, read_back, write_file
-from ckptmgr.run.provenance import PROVENANCE, Provenance, find_provenance, fingerprint
+from ckptmgr.run.provenance import PROVENANCE, Provenance, checksum, find_provenance
 from ckptmgr.run.verifying import verify_release
 from ckptmgr.storage import Store
 
@@ -33,7 +33,7 @@ class Bundle:
             read_back(directory, written)
         with open_file(directory, entry) as sink:
             last = {entry: pump(self.files[entry], sink)}
-            hashes = {name: file.fingerprint for name, file in sorted((written | last).items())}
+            hashes = {name: file.checksum for name, file in sorted((written | last).items())}
             provenance = msgspec.structs.replace(self.provenance, files=hashes)
             text = msgspec.json.format(msgspec.json.encode(provenance)) + b"\n"
             last[PROVENANCE] = write_file(directory, PROVENANCE, constant(text))
@@ -60,7 +60,7 @@ class Bundle:
             for name in foreign & self.files.keys()
             if not holds_weights(name)
             and (size := sizes.get(name)) is not None
-            and fingerprint(directory, name, size) == write_file(None, name, self.files[name]).fingerprint
+            and checksum(directory, name, size) == write_file(None, name, self.files[name]).checksum
         }
         if in_the_way := sorted(foreign & {*self.files, *self.rivals, PROVENANCE} - same):
             raise InUseError(
@@ -83,7 +83,7 @@ def own_files(directory: Store) -> set[str]:
         name
         for name, recorded in provenance.files.items()
         if (size := sizes.get(name)) is not None
-        and (holds_weights(name) or fingerprint(directory, name, size) == recorded)
+        and (holds_weights(name) or checksum(directory, name, size) == recorded)
     }
 
 

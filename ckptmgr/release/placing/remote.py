@@ -37,7 +37,7 @@ def _replace(directory: Store, name: str, aside: Store, written: FileDigest) -> 
     except OSError, NotImplementedError:
         with reporting(f"replace {directory}/{name}", f"The new release is whole at {aside}/{name}."):
             with directory.stream(name) as write:
-                read_through(aside, name, written.fingerprint.size, write)
+                read_through(aside, name, written.checksum.size, write)
             read_back(directory, {name: written})
 
 
