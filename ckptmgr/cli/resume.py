@@ -11,17 +11,9 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    RunArgument,
-    Storage,
-    parse_step,
-    refuse_directory_of_runs,
-    run_around,
-    store_at,
-)
-from ckptmgr.cli.sources import own, use
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, parse_step
+from ckptmgr.cli.formatting import command_line, counted, format_age, format_position, short_path
+from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError, listed
 from ckptmgr.redact import SECRET, VARIABLE, redact_text
@@ -29,7 +21,7 @@ from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import read_starts
 from ckptmgr.run.launch import REDIRECT, Redirect, is_remembered
 from ckptmgr.run.listing import enclosing_checkpoint
-from ckptmgr.run.records import Ending, Launch, Order, Reason
+from ckptmgr.run.records import Ending, Launch
 from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 lazy from ckptmgr.interop.source import Source
@@ -68,19 +60,17 @@ def resume(
     if command:
         directory, trusted = os.getcwd(), True
     else:
-        launch = _runnable(
-            launch, formatting.command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])])
-        )
+        launch = _runnable(launch, command_line(["ckptmgr", "resume", run, *(["--from", start] if start else [])]))
         command, directory, trusted = list(launch.command), launch.directory, yes or is_remembered(launch)
 
     if listing is None:
-        redirect = _announce_foreign(store, start, storage, allow_pickle)
+        redirect = _announce_foreign(store, start, allow_pickle)
     else:
         redirect = _announce(listing) if start in (None, "last") else _announce_rollback(listing, str(start), storage)
     if launch:
         process = launch.process or msgspec.UNSET
         redirect = msgspec.structs.replace(redirect, ordinal=launch.ordinal, process=process, named=launch.named)
-    say(("  command    ", "dim"), formatting.command_line(command))
+    say(("  command    ", "dim"), command_line(command))
     say(("  directory  ", "dim"), directory)
     if dry_run:
         return
@@ -96,10 +86,8 @@ def _run_at(store: Store) -> Listing | None:
         return checkpoint
     listing = run_around(checkpoint)
     if listing and checkpoint != listing.last:
-        again = ["ckptmgr", "resume", formatting.place(listing.store), "--from", checkpoint.store.split()[1]]
-        raise OptionError(
-            f"That is not its run's last checkpoint. To roll back to it: {formatting.command_line(again)}"
-        )
+        again = ["ckptmgr", "resume", short_path(listing.store), "--from", checkpoint.store.split()[1]]
+        raise OptionError(f"That is not its run's last checkpoint. To roll back to it: {command_line(again)}")
     return listing
 
 
@@ -109,25 +97,22 @@ def _announce(listing: Listing) -> Redirect:
         if (ending := Timeline.read(listing).ending) and ending.reason == Ending.FINISHED:
             say("It has finished, and trains further only if its limit is raised.")
     else:
-        say("Starting ", (formatting.place(listing.store), "bold"), " again: it has no checkpoint yet.")
+        say("Starting ", (short_path(listing.store), "bold"), " again: it has no checkpoint yet.")
     return Redirect(run=listing.store.url)
 
 
 def _newest_whole(listing: Listing) -> Checkpoint:
     """By the sizes of its files. The trainer checks their contents as it reads them."""
-    problems = listing.unreadable_after(listing.select("last").order)
-    for checkpoint in sorted(listing.current, key=_preference, reverse=True):
-        if damage := [f"{checkpoint.store} has diverged"] if checkpoint.diverged else checkpoint.damage(read=False):
+    listing.select("last")  # which fails if none is readable, or all are set aside
+    problems = listing.passed_over()
+    for checkpoint in listing.fallbacks(resume=True):
+        if damage := checkpoint.damage(read=False):
             problems.append(damage[0])
             continue
         for problem in problems:
             complain(f"{problem}. Passing over that checkpoint.")
         return checkpoint
     raise DamagedError(f"{listing.store} has no whole checkpoint to resume from: {problems[0]}.")
-
-
-def _preference(checkpoint: Checkpoint) -> tuple[bool, Order]:
-    return checkpoint.manifest.reason != Reason.WITHIN_A_STEP, checkpoint.order
 
 
 def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Redirect:
@@ -146,11 +131,11 @@ def _announce_rollback(listing: Listing, start: str, storage: str | None) -> Red
     _say_resuming(listing, checkpoint)
     same_run = checkpoint.manifest.run in (item.manifest.run for item in listing.checkpoints)
     if later := [item for item in listing.current if not same_run or item.order > checkpoint.order]:
-        say(f"This sets aside {formatting.counted(len(later), 'later checkpoint')} and deletes none.")
+        say(f"This sets aside {counted(len(later), 'later checkpoint')} and deletes none.")
     return Redirect(run=listing.store.url, resume=which, nonce=secrets.token_hex(8))
 
 
-def _announce_foreign(store: Store, start: str | None, storage: str | None, allow_pickle: bool) -> Redirect:
+def _announce_foreign(store: Store, start: str | None, allow_pickle: bool) -> Redirect:
     def announce(source: Source) -> None:
         if not source.resumable:
             raise CheckpointError(
@@ -158,33 +143,31 @@ def _announce_foreign(store: Store, start: str | None, storage: str | None, allo
             )
         if start:
             raise OptionError(f"--from is for ckptmgr's own runs. In place of {store}, give the file to resume from.")
-        name = (formatting.place(source.location), "bold")
-        say("Resuming from ", name, f", a {source.kind}, at {formatting.position(source.summary)}.")
+        name = (short_path(source.location), "bold")
+        say("Resuming from ", name, f", a {source.kind}, at {format_position(source.summary)}.")
         say("It stays as it is: the script saves to a run of its own.")
 
-    use(store, announce, storage, allow_pickle)
+    use(store, announce, allow_pickle)
     return Redirect(resume=store.url)
 
 
 def _say_resuming(listing: Listing, checkpoint: Checkpoint) -> None:
-    where = f"{formatting.position(checkpoint.manifest)}, saved {formatting.age(checkpoint.manifest.created)} ago"
-    say("Resuming ", (formatting.place(listing.store), "bold"), f" from {where}.")
+    where = f"{format_position(checkpoint.manifest)}, saved {format_age(checkpoint.manifest.created)} ago"
+    say("Resuming ", (short_path(listing.store), "bold"), f" from {where}.")
 
 
 def _runnable(launch: Launch | None, typed: str) -> Launch:
     if launch is None or not launch.command:
         problem = "No command was recorded"
-    elif SECRET in redact_text(formatting.command_line(launch.command)):  # so what is shown is always all that is run
-        problem = f"A secret was left out of the recorded command ({formatting.command_line(launch.command)})"
+    elif SECRET in redact_text(command_line(launch.command)):  # so what is shown is always all that is run
+        problem = f"A secret was left out of the recorded command ({command_line(launch.command)})"
     elif unset := sorted({name for name in VARIABLE.findall(" ".join(launch.command)) if not os.environ.get(name)}):
         raise CheckpointError(
-            f"The recorded command ({formatting.command_line(launch.command)}) takes a secret from the environment. "
+            f"The recorded command ({command_line(launch.command)}) takes a secret from the environment. "
             f"Set {listed(unset)} again, or give the command to run: {typed} -- COMMAND"
         )
     elif not os.path.isdir(launch.directory):
-        problem = (
-            f"The command ({formatting.command_line(launch.command)}) ran in {launch.directory}, which is not here"
-        )
+        problem = f"The command ({command_line(launch.command)}) ran in {launch.directory}, which is not here"
     else:
         return launch
     raise CheckpointError(f"{problem}. Give the command to run: {typed} -- COMMAND")

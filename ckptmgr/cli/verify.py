@@ -4,23 +4,14 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli import formatting
-from ckptmgr.cli.arguments import (
-    AllowPickle,
-    Json,
-    OnlyWhich,
-    SourceArgument,
-    Storage,
-    parse_storage,
-    refuse_directory_of_runs,
-    store_at,
-)
-from ckptmgr.cli.sources import chosen
+from ckptmgr.cli.arguments import AllowPickle, Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.formatting import format_size, short_path
+from ckptmgr.cli.sources import own, refuse_directory_of_runs, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
 from ckptmgr.errors import DamagedError
 from ckptmgr.run import Checkpoint
+from ckptmgr.run.listing import file_size
 from ckptmgr.run.records import FILES, MANIFEST, TENSORS
-from ckptmgr.run.transfer import file_size
 from ckptmgr.run.verifying import Finding, checkpoint_damage, verify_run
 from ckptmgr.storage import Store
 lazy from ckptmgr.interop.verifying import verify_source
@@ -46,7 +37,7 @@ def verify(
     """
     store = store_at(source, storage)
     try:
-        findings = _examine(store, which, not quick, storage, allow_pickle)
+        findings = _examine(store, which, not quick, allow_pickle)
     except DamagedError as error:
         findings = [Finding(store, [str(error)])]
     problems = [problem for finding in findings for problem in finding.problems]
@@ -54,12 +45,12 @@ def verify(
         checked = [{"path": str(item.store), "size": item.size, "problems": item.problems} for item in findings]
         print_json({"ok": not problems, "problems": problems, "checked": checked})
     else:
-        _print_findings(findings, quick)
+        _print_findings(findings, problems, quick)
     raise typer.Exit(1 if problems else 0)
 
 
-def _examine(store: Store, which: str | None, read: bool, storage: str | None, allow_pickle: bool) -> list[Finding]:
-    found = chosen(store, which)
+def _examine(store: Store, which: str | None, read: bool, allow_pickle: bool) -> list[Finding]:
+    found = own(store, which)
     if isinstance(found, Checkpoint):
         with progress_bar("Verifying", found.manifest.size) as progress:
             problems = checkpoint_damage(found, read=read, progress=progress)
@@ -73,32 +64,17 @@ def _examine(store: Store, which: str | None, read: bool, storage: str | None, a
     refuse_directory_of_runs(store)
     if file_size(store) is None and {FILES, TENSORS} <= store.list().keys():
         return [Finding(store, [f"{store}/{MANIFEST} is missing"])]
-
     with progress_bar("Verifying") as progress:
-        options = parse_storage(storage)
-        return [
-            Finding(
-                store, verify_source(store.url, storage_options=options, allow_pickle=allow_pickle, progress=progress)
-            )
-        ]
+        return [Finding(store, verify_source(store, allow_pickle=allow_pickle, progress=progress))]
 
 
-def _print_findings(findings: list[Finding], quick: bool) -> None:
-    damaged = [item for item in findings if item.problems]
-    table(
-        (
-            [
-                ("DAMAGED", "bold red") if item.problems else ("ok", "green"),
-                formatting.place(item.store),
-                formatting.size(item.size) if item.size else "",
-            ]
-            for item in findings
-        ),
-        right=(2,),
-    )
-    if damaged:
+def _print_findings(findings: list[Finding], problems: list[str], quick: bool) -> None:
+    verdicts = {True: ("DAMAGED", "bold red"), False: ("ok", "green")}
+    rows = [(verdicts[bool(item.problems)], short_path(item.store), item.size) for item in findings]
+    table(([verdict, path, format_size(size) if size else ""] for verdict, path, size in rows), right=(2,))
+    if problems:
         say()
-        for problem in (problem for item in damaged for problem in item.problems):
-            say(formatting.place(problem))
+        for problem in problems:
+            say(short_path(problem))
     else:
         say("No damage found" + (" in sizes and indexes. Contents were not read." if quick else "."))
