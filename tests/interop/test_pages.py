@@ -8,7 +8,7 @@ from ckptmgr.schema.tasks import SPELLINGS
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["schema.md", "migrating.md"])
+@pytest.mark.parametrize("page", ["reference/schema.md", "how-to/migrate.md"])
 def test_the_python_blocks_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert blocks
@@ -16,6 +16,6 @@ def test_the_python_blocks_run(page):
 
 
 def test_every_alias_is_listed():
-    listed = (DOCS / "schema.md").read_text()
+    listed = (DOCS / "reference/schema.md").read_text()
     words = {word.replace("\\~", joint) for word in re.findall(r"[\w\\~-]+", listed) for joint in "-_"}
     assert SPELLINGS.keys() <= words

@@ -1,4 +1,4 @@
-"""The code in docs/releases.md and the example that it points to."""
+"""The code in docs/how-to/releases.md and the example that it points to."""
 
 import os
 import re
@@ -17,10 +17,10 @@ def test_the_python_blocks_run():
     Path("tokenizer").mkdir()
     for name in ("tokenizer/vocab.json", "LICENSE"):
         Path(name).write_text("text")
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/releases.md").read_text(), re.DOTALL):
-        exec(block, {})
+    page = (ROOT / "docs/how-to/releases.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert same(released("hub"), weights(1))
-    assert sorted(os.listdir()) == ["LICENSE", "hub", "model.pt", "runs", "soup.pt", "tail", "tokenizer"]
+    assert sorted(os.listdir()) == ["LICENSE", "detector.pt", "hub", "model.pt", "runs", "soup.pt", "tail", "tokenizer"]
 
 
 def test_the_example_fine_tunes_and_publishes_a_tiny_model(monkeypatch, capsys):
