@@ -1,4 +1,4 @@
-"""ckptmgr beside other ways to checkpoint, as Markdown tables. docs/performance.md explains the method. Linux only."""
+"""ckptmgr beside other ways to checkpoint, as Markdown tables. See docs/reference/performance.md. Linux only."""
 
 import argparse
 import logging

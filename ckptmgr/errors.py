@@ -47,6 +47,10 @@ class RankError(CheckpointError):
     """Another rank has died or does not answer."""
 
 
+class StateError(CheckpointError):
+    """A call that the manager's present state does not allow, such as a save after `close()`."""
+
+
 def listed(names: Collection[object], limit: int = 12) -> str:
     """Join names for a message, cutting a long list short."""
     shown = ", ".join(str(name) for name, _ in zip(names, range(limit), strict=False))

@@ -1,4 +1,4 @@
-"""The one definition of the options, for the manager, the callback and YAML. docs/options.md explains each."""
+"""The one definition of the options, for the manager, the callback and YAML. See docs/reference/options.md."""
 
 import difflib
 import os

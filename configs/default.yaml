@@ -1,4 +1,4 @@
-# Every option at its default. docs/options.md has the details.
+# Every option at its default. docs/reference/options.md has the details.
 #
 #   CheckpointManager.from_config("configs/default.yaml", "directory=runs/exp", model=model, optimizer=optimizer)
 #   LibreCheckpoint.from_config("configs/default.yaml", "keep_last=5")

@@ -189,6 +189,6 @@ def test_the_dataclasses_serve_as_structured_configs():
 
 
 def test_the_manual_has_every_option():
-    manual = (ROOT / "docs/options.md").read_text()
+    manual = (ROOT / "docs/reference/options.md").read_text()
     assert sorted(re.findall(r"(?m)^\| `(\w+)` \|", manual)) == sorted(asdict(CallbackConfig()))
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})

@@ -17,7 +17,7 @@ from ckptmgr.core.context import Context
 from ckptmgr.core.coordinator import Coordinator
 from ckptmgr.core.extras import Extras
 from ckptmgr.core.lease import RunLease
-from ckptmgr.core.lifecycle import State, StateError
+from ckptmgr.core.lifecycle import State
 from ckptmgr.core.metrics import BestTracker, as_number
 from ckptmgr.core.optimizers import Optimizers
 from ckptmgr.core.reporting import report_live_model
@@ -31,7 +31,7 @@ from ckptmgr.engine.memory import collector_paused
 from ckptmgr.engine.ranks import Ranks
 from ckptmgr.engine.sanitize import sanitize
 from ckptmgr.engine.weights import Weights, unwrapped
-from ckptmgr.errors import CheckpointError
+from ckptmgr.errors import CheckpointError, StateError
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Tree
 from ckptmgr.log import log
@@ -125,10 +125,12 @@ class Checkpointer:
 
     @property
     def state(self) -> State:
+        """Which calls are allowed now."""
         return self._state
 
     @property
     def status(self) -> Status:
+        """How the run stands now."""
         lease, ranks, saver, tracker = self._context.lease, self._context.ranks, self._saves.saver, self._saves.tracker
         newest = saver.save.summary if saver.save else lease.parent
         return Status(
@@ -159,6 +161,7 @@ class Checkpointer:
 
     @property
     def loaders(self) -> Loaders:
+        """The state of every loader, and of the generators around them."""
         return self._loaders
 
     @property
@@ -167,6 +170,7 @@ class Checkpointer:
         return self._context.extras.values
 
     def set_user_state(self, values: dict[str, Any]) -> None:
+        """Put another dict in the place of `user_state`."""
         self._context.extras.values = values
 
     def require(self, call: str, *states: State) -> None:
@@ -455,6 +459,7 @@ class Checkpointer:
             saves.stashed_weights = Stash(context.state.tree() | Tree(extra=modules), saves.progress, budget, ["extra"])
 
     def drop_stash(self, *, weights_only: bool = False) -> None:
+        """Let saves store the live state again."""
         self._saves.stashed_weights = None
         self._saves.stash = self._saves.stash if weights_only else None
 

@@ -239,12 +239,10 @@ class RunLease:
             return [item for item in listing.checkpoints if item.digest == request.key]
         if request.start != "auto":
             return [listing.select(request.start)]
-        usable = [item for item in reversed(listing.current) if not item.diverged]
-        newest = usable[0].order if usable else (0, 0)
+        usable = listing.fallbacks(resume=True)
+        newest = max((item.order for item in usable), default=(0, 0))
         unfinished = [name for name in listing.unfinished if (order_in_name(name) or newest) > newest]
-        missing = [f"{self.store}/{name}/{MANIFEST} is missing" for name in unfinished]
-        diverged = [f"{item.store} has diverged" for item in listing.current if item.diverged and item.order > newest]
-        problems = [*listing.unreadable_after(newest), *diverged, *missing]
+        problems = listing.passed_over() + [f"{self.store}/{name}/{MANIFEST} is missing" for name in unfinished]
         if not usable:
             if used := next((item for item in (listing, *self._seen) if item.is_used), None):
                 if used.checkpoints and not used.current:
@@ -254,7 +252,7 @@ class RunLease:
             return []
         for problem in problems:
             log.warning("%s. Using the checkpoint before.", problem)
-        return sorted(usable, key=lambda item: item.manifest.reason == Reason.WITHIN_A_STEP)
+        return usable
 
     def begin(self, *, restored: bool) -> None:
         """Take the run over and record where this writer starts, unless that would cost another's work."""

@@ -2,12 +2,6 @@
 
 from enum import Enum
 
-from ckptmgr.errors import CheckpointError
-
-
-class StateError(CheckpointError):
-    """A call that the manager's present state does not allow, such as a save after `close()`."""
-
 
 class State(Enum):
     """Each value says what the state means."""

@@ -1,4 +1,4 @@
-"""The JSON records of a run, and the envelope that checks them. docs/format.md describes each field."""
+"""The JSON records of a run, and the envelope that checks them. docs/reference/format.md describes each field."""
 
 from enum import StrEnum
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""LibreYOLO's checkpoint schema v1.0. Nothing here imports torch. docs/schema.md lists the rules."""
+"""LibreYOLO's checkpoint schema v1.0. Nothing here imports torch. docs/reference/schema.md lists the rules."""
 
 from ckptmgr.schema.export import export_metadata, validate_export_metadata
 from ckptmgr.schema.fields import RELEASE_KEYS, REQUIRED_KEYS, SCHEMA_VERSION, TRAINING_KEYS, CheckpointMetadataError

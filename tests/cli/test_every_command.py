@@ -19,7 +19,7 @@ REST = {"convert": ["out"], "copy": ["out"], "average": ["--last", "1"]}
 def test_help_has_an_example_and_the_manual_has_every_option(cli, command):
     text = cli(command, "--help").out
     assert f"Example:\n    ckptmgr {command} " in text
-    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
     options = {word.strip(",") for word in text.partition("Options:")[2].split() if word.startswith("--")}
     assert [option for option in options if option not in manual] == []
 

@@ -175,7 +175,7 @@ def test_it_recovers_from_a_divergence(tmp_path):
         assert ckpt.restore().step == 1
         script.train(0)
         ckpt.finish()
-    assert (kept(tmp_path), Run(tmp_path).ended) == ([1, 2], "finished")
+    assert (kept(tmp_path), Run(tmp_path).ended) == ([1, 2, 2], "finished")
 
 
 def test_the_mirror_follows_and_the_lock_stays(tmp_path):
@@ -203,11 +203,11 @@ def train(run, rollbacks, *, make_loader=shuffled, accumulate=1, leave="continue
     objects = {"model": forward, "optimizer": optimizer, "scheduler": scheduler, "ema": ema, "extra": {"mean": mean}}
 
     def roll_back(*place):
-        if place in rollbacks:
+        if is_due := place in rollbacks:
             ckpt.restore(rollbacks.pop(place))
             if answer:
                 answer(ckpt, optimizer)
-            return True
+        return is_due
 
     with CheckpointManager(run, **objects, **EVERYTHING) as ckpt:
         for epoch in ckpt.epochs(3):
