@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from benchmarks.ways import Manager, Way
+from benchmarks.ways import Manager, Way, newest_save
 from ckptmgr import LibreCheckpoint
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -104,10 +104,10 @@ class Callback(InFit):
         fit(shared, [self.callback], before_batch)
 
     def waited(self):
-        return self.callback._fit.core.saver.save.snapshot.waited
+        return newest_save(self.callback).snapshot.waited
 
     def finish(self):
-        self.callback._fit.core.saver.save.done.wait()
+        newest_save(self.callback).done.wait()
 
 
 class Lightning(InFit):

@@ -17,6 +17,12 @@ from benchmarks.disk import sync_files
 from ckptmgr import CheckpointManager
 
 
+def newest_save(adapter):
+    """Of a manager, or of a callback during its fit. Nothing else here reaches past ckptmgr's public surface."""
+    core = adapter._core if isinstance(adapter, CheckpointManager) else adapter._fit.core
+    return core.saver.save
+
+
 class Way:
     name: str
     needs: str | None = None
@@ -108,10 +114,10 @@ class Manager(Way):
         self.manager.save()
 
     def waited(self):
-        return self.manager._core.saver.save.snapshot.waited
+        return newest_save(self.manager).snapshot.waited
 
     def finish(self):
-        self.manager._core.saver.save.done.wait()
+        newest_save(self.manager).done.wait()
 
     def restore(self, done):
         with CheckpointManager(self.directory, **self.workload.parts, **self.options) as manager:

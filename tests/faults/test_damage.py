@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.faults import HARMS, assert_alike, at, contents, debris, flip, steps, train
+from support.inside import core_of
 
 from ckptmgr import CheckpointManager, Run, load, publish
 from ckptmgr.errors import DamagedError, DivergedError, InUseError, NotFoundError
@@ -152,7 +153,7 @@ def test_weights_that_are_not_finite_never_replace_the_last_finite_ones(api, run
 def test_the_score_of_diverged_weights_is_not_the_one_to_beat(api, run):
     def recover(module):
         module.settle()
-        for holder in (module.state_dict(), module.core().state.ema.averages()):
+        for holder in (module.state_dict(), core_of(module.adapter).state.ema.averages()):
             holder["net.4.bias"].zero_()
 
     train(api, run, on={"stepped": at(6, poison(math.nan)), "forward": at(7, recover)})

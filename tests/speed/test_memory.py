@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.inside import saver_of
 from support.training import Training, assert_holds, small_network
 from torch import nn
 
@@ -70,7 +71,7 @@ def test_what_is_streamed_is_the_state_at_the_call(tmp_path, budget):
             training.step()
             states[manager.step] = training.state()
             manager.save()
-            assert manager._core.saver.save.snapshot.streaming
+            assert saver_of(manager).save.snapshot.streaming
     for step, state in states.items():
         assert_holds(tmp_path, step, state)
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.inside import saver_of
 from support.training import Training, assert_holds, small_network
 
 from ckptmgr import Run
@@ -58,7 +59,7 @@ def test_under_the_default_keep_rules_most_bytes_are_not_written(tmp_path):
             training.step()
             manager.save()
             manager.wait()
-            written.append(manager._core.saver.commits[-1][1].written)
+            written.append(saver_of(manager).commits[-1][1].written)
     assert max(written[2:]) < written[0] / 5
 
 

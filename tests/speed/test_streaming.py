@@ -4,6 +4,7 @@ import signal
 import threading
 
 import pytest
+from support.inside import saver_of
 from support.meddling import CHANGES
 from support.training import Training, assert_holds, small_network
 
@@ -52,7 +53,7 @@ def save_with_a_rest(training, manager):
     training.step()
     expected = training.state()
     manager.save()
-    snapshot = manager._core.saver.save.snapshot
+    snapshot = saver_of(manager).save.snapshot
     assert snapshot.streaming and uncopied(snapshot)
     return expected
 
@@ -73,8 +74,8 @@ def test_a_store_that_fails_lets_the_step_go_on(tmp_path, store):
     with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
         save_with_a_rest(training, manager)
         training.step()
-        manager._core.saver.save.wake.set()
-        assert manager._core.saver.save.done.wait(60)
+        saver_of(manager).save.wake.set()
+        assert saver_of(manager).save.done.wait(60)
         store.error = None
         store.gate.clear()
         expected = save_with_a_rest(training, manager)  # the failure has not ended the overlap
@@ -89,7 +90,7 @@ def test_a_store_that_stalls_lets_the_step_go_on(tmp_path, store, monkeypatch):
     with training.manager(tmp_path, max_staging_bytes=BUDGET) as manager:
         save_with_a_rest(training, manager)
         training.step()
-        assert "stalled" in manager._core.saver.save.snapshot.spoiled
+        assert "stalled" in saver_of(manager).save.snapshot.spoiled
         store.gate.set()
         monkeypatch.setattr("ckptmgr.core.saver._STALL_SECONDS", 60)
         expected = training.state()
@@ -107,7 +108,7 @@ def test_a_change_behind_our_back_drops_the_attempt_and_ends_the_overlap(tmp_pat
         training.step()
         expected = training.state()
         manager.save()
-        assert not uncopied(manager._core.saver.save.snapshot)
+        assert not uncopied(saver_of(manager).save.snapshot)
     assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [2]
     assert_holds(tmp_path, 2, expected)
     assert "was dropped" in caplog.text
@@ -138,7 +139,7 @@ def test_an_interrupt_while_the_step_waits_drops_the_save_at_once(tmp_path, stor
             training.optimizer.step()
     finally:
         signal.signal(signal.SIGUSR2, handler)
-    assert "interrupted" in manager._core.saver.save.snapshot.spoiled
+    assert "interrupted" in saver_of(manager).save.snapshot.spoiled
     store.gate.set()
     manager.close()
     assert [checkpoint.step for checkpoint in Run(tmp_path).checkpoints] == [1]
@@ -157,7 +158,7 @@ def test_a_handler_may_look_at_the_state_in_the_middle_of_a_save(tmp_path, monke
         expected = training.state()
         monkeypatch.setattr(Snapshot, "_copy", interrupted_copy)
         manager.save()
-        assert not manager._core.saver.save.snapshot.spoiled
+        assert not saver_of(manager).save.snapshot.spoiled
         monkeypatch.undo()
     assert_holds(tmp_path, 1, expected)
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from support.inside import lease_of
 from support.releases import contents, make_run, weights
 from support.store_runs import Script, steps
 from torch import nn
@@ -200,7 +201,7 @@ def test_a_checkpoint_waits_for_a_copy_or_sends_the_file_itself(server, tmp_path
         for step in range(4):
             ckpt.save(step)
             ckpt.wait()
-            ckpt._core.lease.drain_mirror()
+            lease_of(ckpt).drain_mirror()
     assert len(server.copies) == 2
     assert [(item.step, item.damage()) for item in Run(server.url).checkpoints] == [(2, []), (3, [])]
     assert Listing.read(open_store(server.url)).unfinished == []

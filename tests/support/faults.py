@@ -19,6 +19,7 @@ import pytest
 import torch
 from support.data import Points, network, seed_all, shuffled
 from support.exactness import assert_same
+from support.inside import saver_of
 from torch.utils.data import DataLoader
 
 from ckptmgr import EMA, CheckpointManager, LibreCheckpoint, Run, load
@@ -63,14 +64,14 @@ class Module(L.LightningModule):
 
     def settle(self):
         """Wait for the writer's present attempt, so that a test does not depend on its speed."""
-        saver = self.core().saver
+        saver = saver_of(self.adapter)
         until(lambda: not saver.busy or saver.failing)
 
 
 def _with_manager(run, module, loader, epochs, options, close):
     optimizer, ema = module.configure_optimizers(), EMA(module, 0.9, 0)
     ckpt = CheckpointManager(run, model=module, optimizer=optimizer, ema=ema, **options)
-    module.core = lambda: ckpt._core
+    module.adapter = ckpt
     with ExitStack() as stack:
         if close:
             stack.enter_context(ckpt)
@@ -88,7 +89,7 @@ def _with_manager(run, module, loader, epochs, options, close):
 
 def _with_callback(run, module, loader, epochs, options, close):
     callback = LibreCheckpoint(run, ema={"decay": 0.9, "tau": 0}, **{"publish": False, **options})
-    module.core = lambda: callback._fit.core
+    module.adapter = callback
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = L.Trainer(accelerator="cpu", callbacks=[callback], max_epochs=epochs, num_sanity_val_steps=0, **quiet)
     trainer.fit(module, loader, DataLoader([0]))

@@ -1,0 +1,16 @@
+"""The only way by which tests reach past the public surface of a `CheckpointManager` or a `LibreCheckpoint`."""
+
+from ckptmgr import CheckpointManager
+
+
+def core_of(adapter):
+    """A callback has one only during a fit."""
+    return adapter._core if isinstance(adapter, CheckpointManager) else adapter._fit.core
+
+
+def saver_of(adapter):
+    return core_of(adapter).saver
+
+
+def lease_of(adapter):
+    return core_of(adapter).lease
