@@ -1,58 +1,12 @@
-import functools
-
 import pytest
-from support.faults import DRIVERS, Child, train
+from support.disks import disk
+from support.fault_fixtures import api, run, short_pauses, start, uninterrupted
+from support.stops import slurm
 
-from ckptmgr.core import saver
+__all__ = ["api", "disk", "run", "short_pauses", "slurm", "start", "uninterrupted"]
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "faults":
             item.add_marker(pytest.mark.filterwarnings("ignore::UserWarning"))
-
-
-@pytest.fixture(params=DRIVERS)
-def api(request):
-    return request.param
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture(scope="session")
-def uninterrupted(tmp_path_factory):
-    """The run that nothing went wrong in, for an API and the arguments of `train`."""
-
-    @functools.cache
-    def make(api, epochs=3, **arguments):
-        run = tmp_path_factory.mktemp("uninterrupted") / "run"
-        train(api, run, epochs, **arguments)
-        return run
-
-    return make
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Runs a function in a process of its own, of which nothing outlives the test."""
-    children = []
-
-    def start(function):
-        if children and children[-1].has_ended:
-            children.pop().end_group()
-        children.append(Child(tmp_path, function))
-        return children[-1]
-
-    yield start
-    for child in children:
-        child.end_group()
-
-
-@pytest.fixture
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(saver, "_FIRST_PAUSE", 0.002)
-    monkeypatch.setattr(saver, "_LONGEST_PAUSE", 0.01)
-    monkeypatch.setattr(saver, "_POLL", 0.005)

@@ -1,8 +1,5 @@
-"""A second writer, a dead writer, readers beside a writer, and training beside a slow one."""
+"""Readers beside a writer, and training beside a slow one."""
 
-import os
-import shutil
-import signal
 import threading
 import time
 
@@ -10,44 +7,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support.data import Points, shuffled
-from support.faults import assert_alike, at, debris, die, intercepted, steps, train, until
+from support.faults import intercepted, train, until
 from support.training import Training, assert_holds
 
 from ckptmgr import CheckpointManager, Run, load
-from ckptmgr.errors import DamagedError, InUseError
+from ckptmgr.errors import DamagedError
 from ckptmgr.run import Listing
 from ckptmgr.run.verifying import verify_run
 from ckptmgr.storage import LocalStore, open_store
-
-
-def persistent_workers():
-    return shuffled(Points(12), num_workers=2, persistent_workers=True)
-
-
-def workers():
-    return shuffled(Points(12), num_workers=1)
-
-
-@pytest.mark.parametrize("loader", [None, workers])
-def test_a_second_writer_is_refused_and_the_first_goes_on(api, run, start, uninterrupted, loader):
-    """With workers, some have come and gone by then, and must not have taken the lock with them."""
-    child = start(
-        lambda: train(api, run, loader=loader, on={"forward": at(5, lambda _: signal.raise_signal(signal.SIGSTOP))})
-    )
-    os.waitid(os.P_PID, child.pid, os.WSTOPPED)
-    for options in ({}, {"resume": 3}):
-        with pytest.raises(InUseError, match="another trainer"):
-            train(api, run, **options)
-    os.kill(child.pid, signal.SIGCONT)
-    assert child.wait() == 0, child.log
-    assert_alike(run, uninterrupted(api, loader=loader))
-
-
-def test_a_second_writer_in_the_same_process_is_refused(api, run):
-    with Training().manager(run), pytest.raises(InUseError):
-        train(api, run)
-    assert train(api, run, 1) == [1, 2, 3]
 
 
 def test_a_manager_that_was_dropped_blocks_nothing(run):
@@ -58,35 +25,6 @@ def test_a_manager_that_was_dropped_blocks_nothing(run):
     del ckpt
     with training.manager(run) as ckpt:
         assert ckpt.step == 1
-
-
-def test_a_dead_writer_blocks_nothing_though_its_workers_live(api, run, start, uninterrupted):
-    def die_alone(module):
-        module.settle()
-        orphans = psutil.Process().children()
-        for orphan in orphans:
-            orphan.suspend()
-        run.with_name("orphans").write_text(" ".join(str(orphan.pid) for orphan in orphans))
-        die()
-
-    child = start(lambda: train(api, run, loader=persistent_workers, on={"forward": at(5, die_alone)}))
-    assert child.wait() == -signal.SIGKILL
-    assert train(api, run, loader=persistent_workers, seed=1) == [4, 5, 6, 7, 8, 9]
-    assert [psutil.pid_exists(int(pid)) for pid in run.with_name("orphans").read_text().split()] == [True, True]
-    assert_alike(run, uninterrupted(api, loader=persistent_workers))
-
-
-def test_where_locks_do_not_work_the_older_writer_stops_and_harms_nothing(api, run, monkeypatch, uninterrupted):
-    monkeypatch.setattr(LocalStore, "lock", lambda _: lambda: None)
-
-    def take_over(module):
-        module.settle()
-        assert train(api, run, seed=1) == [4, 5, 6, 7, 8, 9]
-
-    with pytest.raises(InUseError, match="newer writer"):
-        train(api, run, keep_last=1, on={"forward": at(5, take_over)})
-    assert [item.order for item in Run(run).checkpoints] == [(2, 1), (2, 2)]
-    assert_alike(run, uninterrupted(api))
 
 
 def filled(ckpt, model, step):
@@ -183,16 +121,16 @@ def test_what_is_stored_is_the_state_at_the_call(run, gate):
 def test_a_path_is_announced_only_once_it_loads(run, gate):
     seen = []
 
-    def look(step, module):
-        callback = module.trainer.checkpoint_callback
+    def look(step, job):
+        callback = job.adapter
         paths = [callback.best_model_path, callback.last_model_path]
         seen.append([path and load(path)["global_step"] for path in paths])
         if step == 5:
             gate.set()
         if step >= 5:
-            module.settle()
+            job.settle()
 
-    train("callback", run, on={"forward": lambda step, module: (step < 6 or module.settle(), look(step, module))})
+    train("callback", run, on={"forward": lambda step, job: (step < 6 or job.settle(), look(step, job))})
     assert seen == [["", ""]] * 5 + [[3, 3]] + [[6, 6]] * 3
 
 
@@ -208,13 +146,3 @@ def test_a_slow_writer_holds_one_snapshot(run):
             filled(ckpt, model, step)
             used.append(process.memory_info().rss)
     assert max(used) - used[3] < 3 * model.weight.nbytes
-
-
-def test_a_run_whose_checkpoints_are_removed_under_it_goes_on(api, run, uninterrupted):
-    def remove(module):
-        module.settle()
-        shutil.rmtree(Run(run).last.path)
-
-    train(api, run, on={"forward": at(5, remove)})
-    assert (steps(run), debris(run)) == ([6, 9], [])
-    assert_alike(run, uninterrupted(api))

@@ -44,7 +44,7 @@ def test_the_pages_reader_follows_rollbacks_and_passes_over_divergence(api, run)
     assert read_by_the_page(run, "ema") == described(load(run, 12)["ema"])
     train(api, run, 2, resume=6)  # only its start tells of this one
     assert read_by_the_page(run) == described(load(run, 6)["train_model"])
-    diverge = at(8, lambda module: module.net[0].bias.data.fill_(math.nan))
+    diverge = at(8, lambda job: job.net[0].bias.data.fill_(math.nan))
     train(api, run, every_steps=1, on_divergence="warn", on={"stepped": diverge})
     assert read_by_the_page(run) == described(load(run, 7)["train_model"])
 

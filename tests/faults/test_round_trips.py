@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from conformance.drivers.callback import Module
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from omegaconf import OmegaConf
-from support.faults import Module, train
+from support.faults import train
 
 from ckptmgr import CheckpointManager, Run, load
 from ckptmgr.engine.tensors import TORCH_DTYPES

@@ -133,7 +133,7 @@ def test_an_empty_tensor_has_a_shape_that_torch_can_hold(run, last, shape):
         {"$omegaconf": "!!python/object/apply:this.s []"},
         {"$array": ["|O", [1], "AAAAAAAAAAA="]},
         {"$array": ["<f8", [2**40], ""]},
-        {"$array": ["|V1000000000", [1000], {"$tensor": "model/net.0.bias"}]},
+        {"$array": ["|V1000000000", [1000], {"$tensor": "model/0.bias"}]},
         {"$bytearray": 2**40},
         {"$tensor": "absent"},
     ],
@@ -145,7 +145,7 @@ def test_state_runs_no_code_and_asks_for_no_memory(run, last, value):
 
 
 def test_a_tensor_that_is_named_many_times_is_read_once(last):
-    forge(last, STATE, read(last, STATE) | {"state": {"many": [{"$tensor": "model/net.0.weight"}] * 10_000}})
+    forge(last, STATE, read(last, STATE) | {"state": {"many": [{"$tensor": "model/0.weight"}] * 10_000}})
     assert len({tensor.data_ptr() for tensor in load(last)["state"]["many"]}) == 1
 
 

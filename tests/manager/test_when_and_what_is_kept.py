@@ -1,4 +1,3 @@
-import math
 import time
 
 import pytest
@@ -7,32 +6,6 @@ from support.exactness import assert_same
 from support.tiny import Tiny, steps
 
 from ckptmgr import CheckpointManager, Run, load, load_weights
-from ckptmgr.errors import NotFoundError, OptionError
-
-
-def run_batches(run, epochs=2, batches=5, **options):
-    tiny = Tiny()
-    with tiny.manager(run, **{"keep_last": 100, **options}) as ckpt:
-        for _ in ckpt.epochs(epochs):
-            for _ in ckpt.batches(range(batches)):
-                tiny.step()
-    return steps(run)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [5, 10]),
-        ({"every_epochs": 2, "epochs": 5}, [10, 20, 25]),
-        ({"every_epochs": None, "every_steps": 4}, [4, 8, 10]),
-        ({"every_steps": 5}, [5, 10]),
-        ({"keep_last": 2, "epochs": 4}, [15, 20]),
-        ({"keep_last": 0}, [10]),
-        ({"keep_last": 1, "keep_every_steps": 4, "epochs": 3}, [4, 8, 12, 15]),
-    ],
-)
-def test_saves_by_epoch_and_step(tmp_path, options, expected):
-    assert run_batches(tmp_path, **options) == expected
 
 
 def test_saves_by_the_clock(tmp_path, monkeypatch):
@@ -62,33 +35,6 @@ def test_no_save_falls_within_an_accumulation(tmp_path):
                 tiny.optimizer.zero_grad()
             ckpt.wait()
     assert [(item.step, item.epoch) for item in Run(tmp_path).checkpoints] == [(1, -1), (2, -1), (2, 0)]
-
-
-def test_the_best_is_saved_though_no_save_is_due_and_outlives_the_others(tmp_path):
-    history = Tiny().train(tmp_path, [3, 1, 2, 1, 4, 5], every_epochs=None, keep_last=1)
-    assert steps(tmp_path) == [2, 6]
-    assert (Run(tmp_path).best.step, Run(tmp_path).best.metrics) == (2, {"val_loss": 1})
-    assert_same(dict(load_weights(Tiny(1).model, tmp_path).state_dict()), history[2])
-
-
-def test_several_best_are_kept(tmp_path):
-    Tiny().train(tmp_path, [0.5, 0.1, 0.9, 0.7, 0.2, 0.3], "val/acc", monitor="val/acc", keep_best=3, keep_last=1)
-    assert steps(tmp_path) == [1, 3, 4, 6]
-
-
-def test_a_score_that_is_not_finite_is_never_best(tmp_path):
-    Tiny().train(tmp_path / "some", [math.nan, 2, 1, -math.inf])
-    assert (Run(tmp_path / "some").best.step, Run(tmp_path / "some").last.step) == (3, 4)
-    Tiny().train(tmp_path / "none", [math.nan] * 2)
-    assert Run(tmp_path / "none").best is None
-    with pytest.raises(NotFoundError, match="no finite value"):
-        load_weights(Tiny().model, tmp_path / "none")
-
-
-def test_the_best_survives_a_restart(tmp_path):
-    Tiny().train(tmp_path, [1, 5])
-    Tiny().train(tmp_path, [1, 5, 3, 4, 2])
-    assert Run(tmp_path).best.step == 1
 
 
 @pytest.mark.parametrize("averaged", [False, True])
@@ -198,21 +144,6 @@ def test_batches_left_by_break_go_on_from_there(tmp_path, at_the_top):
     assert train(2) + train(5) + train(None) == ["0a", "0b", "0c", "0d", "1a", "1b", "1c", "1d"]
 
 
-def test_a_finished_run_trains_on_only_if_its_limit_is_raised(tmp_path):
-    Tiny().train(tmp_path, [2, 1])
-    before = Run(tmp_path).checkpoints
-    assert Tiny().train(tmp_path, [2, 1]) == {}
-    assert (Run(tmp_path).checkpoints, Run(tmp_path).ended) == (before, "finished")
-    assert list(Tiny().train(tmp_path, [2, 1, 3])) == [3]
-
-
-def test_a_monitor_that_is_never_reported_fails_after_a_commit_and_can_be_corrected(tmp_path):
-    with pytest.raises(OptionError, match=r"'val/acc' was never reported.*val_acc"):
-        Tiny().train(tmp_path, [1, 2, 3], "val_acc", monitor="val/acc", every_epochs=None)
-    assert steps(tmp_path) == [1]
-    assert list(Tiny().train(tmp_path, [1, 2, 3], "val_acc", monitor="val_acc")) == [2, 3]
-
-
 def test_training_metrics_are_not_taken_for_a_validation(tmp_path):
     tiny = Tiny()
     with tiny.manager(tmp_path, monitor="val/acc") as ckpt:
@@ -220,11 +151,6 @@ def test_training_metrics_are_not_taken_for_a_validation(tmp_path):
             tiny.step()
             ckpt.report({"loss": 1, "lr": 0.1} | ({"val/acc": 0.5} if epoch == 2 else {}))
     assert Run(tmp_path).best.metrics == {"loss": 1, "lr": 0.1, "val/acc": 0.5}
-
-
-def test_the_default_monitor_is_announced_once(tmp_path, caplog):
-    Tiny().train(tmp_path, [2, 1], "val/loss")
-    assert caplog.text.count("lowest val/loss") == 1
 
 
 LOADS = {

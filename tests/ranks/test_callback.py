@@ -9,12 +9,12 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from conformance.drivers import callback as driver
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy
 from support.data import Points, seed_all
 from support.exactness import EVERYTHING, assert_same
-from support.parallel import Net, place, shard, split, whole
+from support.parallel import Net, shard, split, whole
 from support.ranks import Exited, check_every_resume, first, needs_fork, on_ranks, run_ranks, swept
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
@@ -23,13 +23,6 @@ from ckptmgr import LibreCheckpoint, Run, load, load_module
 from ckptmgr.errors import OptionError
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore")]
-
-
-class Launched(LightningEnvironment):
-    creates_processes_externally = True
-
-    def local_rank(self):
-        return dist.get_rank()
 
 
 class Module(L.LightningModule):
@@ -83,17 +76,7 @@ class Module(L.LightningModule):
 
 
 def trainer_for(layout, callbacks, **options):
-    size = place()[1]
-    if layout == "plain":
-        strategy = "auto"
-    elif "fsdp" in layout:
-        tensor_parallel = 1 + ("tp" in layout)
-        strategy = ModelParallelStrategy(size // tensor_parallel, tensor_parallel)
-    else:
-        strategy = DDPStrategy()
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    settings = {"accelerator": "cpu", "devices": size, "strategy": strategy, "max_epochs": 2, **quiet}
-    return L.Trainer(callbacks=callbacks, plugins=[Launched()] * (layout != "plain"), **settings | options)
+    return driver.trainer_for(None if layout == "plain" else layout, callbacks, **{"max_epochs": 2, **options})
 
 
 def train(run, seed, layout, *, ema=None, module=(), others=list, **options):
@@ -107,7 +90,6 @@ def train(run, seed, layout, *, ema=None, module=(), others=list, **options):
 
 
 SETUPS = {
-    "ddp": (3, "ddp", {}),
     "ddp, accumulating and validating within epochs": (
         3,
         "ddp",
@@ -115,14 +97,12 @@ SETUPS = {
     ),
     "ddp, one rank scores": (2, "ddp", {"module": {"scoring_rank": 0}, "val_check_interval": 2}),
     "ddp, stopping early": (2, "ddp", {"others": lambda: [EarlyStopping("val_loss", 100, 1)], "max_epochs": 9}),
-    "zero": (2, "zero", {}),
-    "fsdp": (2, "fsdp", {}),
-    "fsdp+tp": (4, "fsdp+tp", {"max_steps": 5}),
+    "fsdp+tp, until max_steps": (4, "fsdp+tp", {"max_steps": 5}),
 }
 
 
-@pytest.mark.parametrize(("name", "every"), swept(SETUPS, "ddp", "ddp, one rank scores"))
-def test_resume_from_every_point(tmp_path, name, every):
+@pytest.mark.parametrize(("name", "every"), swept(SETUPS, "ddp, one rank scores"))
+def test_setups(tmp_path, name, every):
     size, layout, setup = SETUPS[name]
     on_ranks(size, check_every_resume, partial(train, layout=layout, **setup), tmp_path, every=every)
 

@@ -1,10 +1,11 @@
-import contextlib
+"""Exact resume of what only a loop of the user's own can do. tests/conformance has what every adapter can."""
+
 from functools import partial
 
 import pytest
 import torch
-from support.data import LOADERS, WORKER_LOADERS, Points, network, seed_all, shuffled
-from support.exactness import EVERYTHING, check_every_resume
+from support.data import LOADERS, Points, network, seed_all, shuffled
+from support.exactness import EVERYTHING, NoManager, check_every_resume
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanMetric
@@ -13,49 +14,25 @@ from tqdm import tqdm
 from ckptmgr import EMA, CheckpointManager
 
 
-class NoManager(contextlib.nullcontext):
-    epochs, batches = range, enumerate
-
-    def __init__(self):
-        super().__init__(self)
-        self.state = {}
-
-    def report(self, metrics):
-        pass
-
-
 def train(
     run,
     seed,
     *,
     make_loader=shuffled,
-    make_val_loader=lambda: DataLoader(Points(8), 4),
-    make_optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.01),
     schedule="step",
-    accumulate=1,
-    precision=None,
     before_batches=lambda epoch, model, optimizer, loader: loader,
-    frozen=False,
     passes=1,
-    limit=None,
-    compiled=False,
 ):
     seed_all(seed)
-    model = network().to(torch.bfloat16 if precision == "bf16-true" else torch.float32)
-    model[0].requires_grad_(not frozen)
-    optimizer = make_optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
-    scheduler = {
-        "step": lambda: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=100),
-        "epoch": lambda: lr_scheduler.ExponentialLR(optimizer, 0.7),
-        "epoch start": lambda: lr_scheduler.ExponentialLR(optimizer, 0.7),
-        "plateau": lambda: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9),
-    }[schedule]()
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=2, enabled=precision == "fp16")
-    cast = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision)
-    forward = torch.compile(model, backend="aot_eager") if compiled else model
-    ema, mean_loss, loader, val_loader = EMA(model, 0.9, tau=3), MeanMetric(), make_loader(), make_val_loader()
-    dtype, happened = model[0].weight.dtype, []
-    objects = {"model": forward, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "ema": ema}
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    if schedule == "step":
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=100)
+    else:
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.7)
+    ema, mean_loss, happened = EMA(model, 0.9, tau=3), MeanMetric(), []
+    loader, val_loader = make_loader(), DataLoader(Points(8), 4)
+    objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}
     with CheckpointManager(run, **objects, extra={"loss": mean_loss}, **EVERYTHING) if run else NoManager() as ckpt:
         for epoch in ckpt.epochs(3):
             model.train()
@@ -67,48 +44,21 @@ def train(
             batches = before_batches(epoch, model, optimizer, loader)
             for _ in range(passes):
                 for i, (indices, x, y) in ckpt.batches(batches):
-                    if i == limit:
-                        break
-                    with torch.autocast("cpu", cast, enabled=bool(cast)):
-                        loss = (forward(scale * x.to(dtype)) - y).square().mean()
-                    scaler.scale(loss).backward()
+                    loss = (model(scale * x.float()) - y).square().mean()
+                    loss.backward()
                     mean_loss.update(loss.detach())
                     happened.append((epoch, i, indices.tolist(), loss.item(), optimizer.param_groups[0]["lr"]))
-                    if (i + 1) % accumulate == 0:
-                        scaler.step(optimizer)
-                        scaler.update()
-                        optimizer.zero_grad()
-                        ema.update()
-                        if schedule == "step":
-                            scheduler.step()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    ema.update()
+                    if schedule == "step":
+                        scheduler.step()
             model.eval()
             with ema.applied(), torch.no_grad():
-                score = sum((model(x.to(dtype)) - y).square().mean().item() for _, x, y in val_loader)
+                score = sum((model(x.float()) - y).square().mean().item() for _, x, y in val_loader)
                 ckpt.report({"val_loss": score})
             happened.append(("validated", score, mean_loss.compute().item()))
-            if schedule in ("epoch", "plateau"):
-                scheduler.step(*[score] * (schedule == "plateau"))
     return [*happened, [tensor.tolist() for tensor in model.state_dict().values()]]
-
-
-@pytest.mark.parametrize("name", LOADERS)
-def test_loaders(tmp_path, name, caplog):
-    check_every_resume(partial(train, make_loader=LOADERS[name]), tmp_path)
-    assert "Not bit for bit" not in caplog.text
-
-
-@pytest.mark.parametrize("every", [4, pytest.param(1, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", WORKER_LOADERS)
-def test_loaders_with_workers(tmp_path, name, every, caplog):
-    check_every_resume(partial(train, make_loader=WORKER_LOADERS[name]), tmp_path, every=every)
-    assert "Not bit for bit" not in caplog.text
-
-
-def unfreeze(epoch, model, optimizer, loader):
-    if epoch == 1:
-        model[0].requires_grad_(True)
-        optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.003})
-    return loader
 
 
 def set_epoch(epoch, model, optimizer, loader):
@@ -132,19 +82,7 @@ def distributed():
 
 
 SETUPS = {
-    "accumulation that runs over the epoch's end": {"accumulate": 3},
-    "epoch scheduler": {"schedule": "epoch"},
     "scheduler stepped before the batches": {"schedule": "epoch start"},
-    "plateau scheduler": {"schedule": "plateau"},
-    "bf16 autocast": {"precision": "bf16"},
-    "bf16 weights": {"precision": "bf16-true"},
-    "GradScaler": {"precision": "fp16"},
-    "fused": {"make_optimizer": lambda parameters: torch.optim.AdamW(parameters, 0.01, fused=True)},
-    "SGD": {"make_optimizer": lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9)},
-    "Adafactor": {"make_optimizer": torch.optim.Adafactor, "schedule": "epoch"},
-    "NAdam": {"make_optimizer": torch.optim.NAdam},
-    "compiled": {"compiled": True},
-    "unfrozen later": {"frozen": True, "before_batches": unfreeze, "schedule": "plateau"},
     "weights changed before the batches": {"before_batches": shrink_weights},
     "set_epoch": {"make_loader": distributed, "before_batches": set_epoch},
     "generator seeded each epoch": {"make_loader": LOADERS["generator"], "before_batches": reseed},
@@ -152,10 +90,6 @@ SETUPS = {
     "tqdm": {"before_batches": lambda *arguments: tqdm(arguments[-1], disable=False)},
     "zip": {"before_batches": lambda *arguments: (a for a, _ in zip(arguments[-1], shuffled(), strict=True))},
     "two passes": {"passes": 2},
-    "persistent validation": {
-        "make_val_loader": lambda: DataLoader(Points(8), 4, num_workers=1, persistent_workers=True)
-    },
-    "persistent and cut short": {"make_loader": WORKER_LOADERS["persistent"], "limit": 2},
 }
 
 

@@ -1,5 +1,6 @@
 """The judge of exact resume: a run resumed from any of its checkpoints must be the rest of the uninterrupted run."""
 
+import contextlib
 import shutil
 
 import torch
@@ -8,6 +9,19 @@ from ckptmgr import Run, load
 
 EVERYTHING = {"every_steps": 1, "keep_last": 1000}
 _COMPARED = ("model", "train_model", "ema_updates", "optimizer", "scheduler", "scaler", "global_step", "epoch", "extra")
+
+
+class NoManager(contextlib.nullcontext):
+    """Lets a loop that was written for a manager train without one."""
+
+    epochs, batches, step = range, enumerate, 0
+
+    def __init__(self):
+        super().__init__(self)
+        self.state = {}
+
+    def report(self, metrics):
+        pass
 
 
 def assert_same(actual, expected, path="state"):

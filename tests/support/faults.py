@@ -1,11 +1,13 @@
-"""One small training, through the manager or the callback, and the means to make things go wrong in it."""
+"""One small training, through any adapter, and the means to make things go wrong in it."""
 
 import builtins
+import dataclasses
 import io
 import logging
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -14,15 +16,15 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-import lightning as L
 import pytest
-import torch
-from support.data import Points, network, seed_all, shuffled
+import torch._dynamo  # the first optimizer would import it in every child
+from conformance.drivers import drive
+from conformance.scenario import Scenario
+from support.data import Points, shuffled
 from support.exactness import assert_same
-from support.inside import saver_of
 from torch.utils.data import DataLoader
 
-from ckptmgr import EMA, CheckpointManager, LibreCheckpoint, Run, load
+from ckptmgr import Run, load
 from ckptmgr.storage import LocalStore
 
 SCORES = (3.0, 1.0, 2.0, 2.5, 2.6, 2.7)
@@ -30,85 +32,29 @@ SCORES = (3.0, 1.0, 2.0, 2.5, 2.6, 2.7)
 _COMPARED = ["model", "train_model", "optimizer", "global_step", "epoch", "best_metric_value", "best_epoch"]
 
 
-class Module(L.LightningModule):
-    def __init__(self, hooks, scores, frozen):
-        super().__init__()
-        self.net, self.hooks, self.scores, self.steps = network(), hooks, scores, []
-        if frozen:  # large enough for its file to be linked rather than written again
-            self.table = torch.nn.Parameter(torch.arange(70_000.0), requires_grad=False)
-
-    def fire(self, name, step):
-        if hook := self.hooks.get(name):
-            hook(step, self)
-
-    def loss(self, batch, step):
-        """`step` is the one that this batch will complete."""
-        self.steps.append(step)
-        self.fire("forward", step)
-        loss = (self.net(batch[1]) - batch[2]).square().mean()
-        loss.register_hook(lambda _: self.fire("backward", step))
-        return loss
-
-    def training_step(self, batch, index):
-        return self.loss(batch, self.global_step + 1)
-
-    def on_train_batch_end(self, *_):
-        self.fire("stepped", self.global_step)
-
-    def validation_step(self, batch, index):
-        self.fire("validating", self.global_step)
-        self.log("val_loss", self.scores[self.current_epoch], batch_size=1)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.net.parameters(), 0.01)
-
-    def settle(self):
-        """Wait for the writer's present attempt, so that a test does not depend on its speed."""
-        saver = saver_of(self.adapter)
-        until(lambda: not saver.busy or saver.failing)
+_FIELDS = {field.name for field in dataclasses.fields(Scenario)}
+_USUAL = {
+    "scores": SCORES,
+    "ema": {"decay": 0.9, "tau": 0},
+    "loader": lambda: shuffled(Points(12)),
+    "val_loader": lambda: DataLoader([0]),
+}
 
 
-def _with_manager(run, module, loader, epochs, options, close):
-    optimizer, ema = module.configure_optimizers(), EMA(module, 0.9, 0)
-    ckpt = CheckpointManager(run, model=module, optimizer=optimizer, ema=ema, **options)
-    module.adapter = ckpt
-    with ExitStack() as stack:
-        if close:
-            stack.enter_context(ckpt)
-        for epoch in ckpt.epochs(epochs):
-            for _, batch in ckpt.batches(loader):
-                optimizer.zero_grad()
-                module.loss(batch, ckpt.step + 1).backward()
-                optimizer.step()
-                ema.update()
-                module.fire("stepped", ckpt.step)
-            with ema.applied():
-                module.fire("validating", ckpt.step)
-                ckpt.report({"val_loss": module.scores[epoch]})
+def scenario_of(epochs=3, **arguments):
+    """Each argument is a field of `Scenario`, or else an option of the adapter."""
+    fields = {name: arguments.pop(name) for name in _FIELDS & arguments.keys()}
+    return Scenario(epochs=epochs, options=arguments, **_USUAL | fields)
 
 
-def _with_callback(run, module, loader, epochs, options, close):
-    callback = LibreCheckpoint(run, ema={"decay": 0.9, "tau": 0}, **{"publish": False, **options})
-    module.adapter = callback
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = L.Trainer(accelerator="cpu", callbacks=[callback], max_epochs=epochs, num_sanity_val_steps=0, **quiet)
-    trainer.fit(module, loader, DataLoader([0]))
-
-
-DRIVERS = {"manager": _with_manager, "callback": _with_callback}
-
-
-def train(api, run, epochs=3, *, seed=0, scores=SCORES, loader=None, frozen=False, close=True, on=None, **options):
-    """Returns the steps that it trained. `on` maps a point within a step to a function of the step and the module."""
-    seed_all(seed)
-    module = Module(on or {}, scores, frozen)
-    DRIVERS[api](run, module, loader() if loader else shuffled(Points(12)), epochs, options, close)
-    return module.steps
+def train(api, run, epochs=3, *, seed=0, **arguments):
+    """Returns the steps that it trained."""
+    return drive(api, run, scenario_of(epochs, **arguments), seed).steps
 
 
 def at(step, action):
-    """A hook that calls `action` with the module at one step."""
-    return lambda now, module: action(module) if now == step else None
+    """A hook that calls `action` with the job at one step."""
+    return lambda now, job: action(job) if now == step else None
 
 
 def assert_alike(run, other):
@@ -236,3 +182,8 @@ def intercepted(run, around):
         }.items():
             patches.enter_context(mock.patch.object(os, name, replacement(name, getattr(os, name), paths_of)))
         yield
+
+
+def copy_of(original, run):
+    shutil.rmtree(run, ignore_errors=True)
+    return shutil.copytree(original, run)

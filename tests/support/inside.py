@@ -12,5 +12,9 @@ def saver_of(adapter):
     return core_of(adapter).saver
 
 
+def ema_of(adapter):
+    return core_of(adapter).state.ema
+
+
 def lease_of(adapter):
     return core_of(adapter).lease

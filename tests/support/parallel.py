@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from support.data import Points, seed_all
-from support.exactness import EVERYTHING
+from support.exactness import EVERYTHING, NoManager
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -23,6 +23,11 @@ _meshes = {}
 
 def place():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def sharing(layout):
+    """How many ranks split a layer between them, and so must feed it the same batch."""
+    return {"tp": place()[1], "fsdp+tp": 2}.get(layout, 1)
 
 
 def mesh(**sizes):
@@ -114,11 +119,10 @@ class Training:
             optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, model.process_group, lr=0.01)
         else:
             optimizer = kind(model.parameters(), 0.01)
-        # The ranks that split a layer between them must feed it the same batch.
-        sharing = {"tp": size, "fsdp+tp": 2}.get(layout, 1)
-        seed_all(1000 * seed + rank // sharing)
-        data = Points(6 * size // sharing)
-        sampler = DistributedSampler(data, size // sharing, rank // sharing)
+        shared = sharing(layout)
+        seed_all(1000 * seed + rank // shared)
+        data = Points(6 * size // shared)
+        sampler = DistributedSampler(data, size // shared, rank // shared)
         return cls(model, optimizer, EMA(model, 0.9, tau=3), DataLoader(data, 2, sampler=sampler, **loader or {}))
 
     def manager(self, run, **options):
@@ -154,16 +158,6 @@ class Training:
         for name, parameter in net.named_parameters():
             state |= {f"{key} {name}": tensor for key, tensor in moments.get(parameter, {}).items()}
         return {name: whole(tensor) for name, tensor in state.items()}
-
-
-class NoManager(contextlib.nullcontext):
-    epochs, batches = range, enumerate
-
-    def __init__(self):
-        super().__init__(self)
-
-    def report(self, metrics):
-        pass
 
 
 def train(run, seed, layout, *, accumulate=1, set_to_none=True, options=None, **setup):
