@@ -1,3 +1,4 @@
+import gc
 import logging
 import multiprocessing
 import os
@@ -16,6 +17,17 @@ os.environ.update(
 )
 # The fork server preloads a script's imports. Here the script is pytest, so each worker would import torch anew.
 multiprocessing.set_forkserver_preload(["ckptmgr.adapters.loop.manager", "lightning", "torchdata.stateful_dataloader"])
+
+
+def pytest_collection_finish():
+    """The imports have made a great many objects, which each full collection would visit and each forked child copy."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Or extension modules report their objects as leaked."""
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

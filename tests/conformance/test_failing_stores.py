@@ -59,9 +59,11 @@ def test_a_real_refusal_raises_and_the_first_checkpoint_survives(api, start, uni
 
 @pytest.mark.parametrize("options", [{"frozen": True}, STREAMED], ids=["staged", "streamed"])
 def test_training_goes_on_through_an_outage(api, run, disk, uninterrupted, caplog, options):
+    log = caplog.handler.stream  # ckptmgr searches the hook's closure, and `caplog` leads to all of pytest
+
     def look_and_heal(job):
         job.settle()
-        assert "failed" in caplog.text and "Input/output error" in caplog.text
+        assert "failed" in log.getvalue() and "Input/output error" in log.getvalue()
         assert steps(run) == [6]
         disk.heal()
 

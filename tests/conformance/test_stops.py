@@ -8,7 +8,7 @@ import time
 
 import pytest
 from conformance.drivers import lacks, require
-from support.data import Points, shuffled
+from support.data import Points, Slow, shuffled
 from support.faults import assert_alike, at, debris, die, intercepted, steps, train, until
 from support.stops import send, with_slow_disk
 from support.training import Training
@@ -92,14 +92,6 @@ def test_ten_preemptions_leave_two_checkpoints_and_the_best(api, run, start, uni
     assert ([item.step for item in Run(run).checkpoints], debris(run)) == ([6, 10, 11], [])
     assert train(api, run, 4) == [12]
     assert_alike(run, uninterrupted(api, 4))
-
-
-class Slow(Points):
-    """The trainer has to wait for each batch, so that a worker that died would be missed."""
-
-    def __getitem__(self, index):
-        time.sleep(0.003)
-        return super().__getitem__(index)
 
 
 def workers():

@@ -1,6 +1,7 @@
 """Small data on which every source of randomness leaves a trace."""
 
 import random
+import time
 
 import numpy as np
 import torch
@@ -59,6 +60,14 @@ class OpaqueCounter(Points):
 
     def noise(self):
         return 0.01 * next(self.count)
+
+
+class Slow(Points):
+    """The trainer has to wait for each batch, so that a worker that died would be missed."""
+
+    def __getitem__(self, index):
+        time.sleep(0.003)
+        return super().__getitem__(index)
 
 
 class Stream(IterableDataset):
