@@ -20,7 +20,7 @@ from ckptmgr import CheckpointManager
 def newest_save(adapter):
     """Of a manager, or of a callback during its fit. Nothing else here reaches past ckptmgr's public surface."""
     core = adapter._core if isinstance(adapter, CheckpointManager) else adapter._fit.core
-    return core.saver.save
+    return core._saves.saver.save
 
 
 class Way:

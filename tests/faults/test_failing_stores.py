@@ -14,7 +14,6 @@ from support.faults import assert_alike, debris, intercepted, steps, train
 from support.training import Training, assert_holds
 
 from ckptmgr import CheckpointManager, Run
-from ckptmgr.core import saver
 from ckptmgr.errors import StorageError, UnstorableError
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
@@ -80,8 +79,8 @@ def test_wait_raises_until_the_state_is_safe(run, disk):
 
 
 def test_the_pauses_grow_however_often_saves_are_due(run, disk, monkeypatch):
-    monkeypatch.setattr(saver, "_FIRST_PAUSE", 0.05)
-    monkeypatch.setattr(saver, "_LONGEST_PAUSE", 60)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.05)
+    monkeypatch.setattr("ckptmgr.core.backoff.LONGEST_PAUSE", 60)
     training = Training()
     with training.manager(run, every_steps=1) as ckpt:
         disk.only = lambda operation, path: operation == "mkdir"

@@ -1,4 +1,4 @@
-"""docs/format.md is enough to write a reader, and what format 1 has written stays readable."""
+"""docs/reference/format.md is enough to write a reader, and what format 1 has written stays readable."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from ckptmgr.interop.source import Tree
 from ckptmgr.run import records
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "format.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/format.md").read_text(encoding="utf-8")
 (READER,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 MAIN = """
 import pickle, sys

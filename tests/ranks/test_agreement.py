@@ -45,7 +45,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, layout, rank, step
 @pytest.mark.parametrize(("ranks", "slow"), [((0, 1), False), ((1,), True)])
 def test_a_signal_to_all_ranks_or_in_a_slow_step_stops_at_the_first_boundary(tmp_path, monkeypatch, ranks, slow):
     if slow:
-        monkeypatch.setattr("ckptmgr.core.checkpointer._SLOW_STEP", 0)
+        monkeypatch.setattr("ckptmgr.core.coordinator._SLOW_STEP", 0)
 
     def work():
         training = Training.of("ddp")

@@ -182,7 +182,7 @@ else:
 
 @pytest.mark.parametrize("api", ["manager", "callback"])
 def test_the_manuals_recipe_for_torchrun_under_slurm(api, monkeypatch):
-    manual = (EXAMPLE.parents[1] / "docs" / "guarantees.md").read_text(encoding="utf-8")
+    manual = (EXAMPLE.parents[1] / "docs/how-to/slurm.md").read_text(encoding="utf-8")
     flags = [*re.findall(r"--signals-to-handle=\S+", manual), "--shutdown-timeout=10"]
     assert len(flags) == 2 and "--shutdown-timeout=" in manual
     Path("train.py").write_text(SLOW_VALIDATION)

@@ -6,7 +6,6 @@ import pytest
 from support.store_runs import Script, steps, until
 
 from ckptmgr import Run, load, publish
-from ckptmgr.core import saver
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.run import Listing
 from ckptmgr.storage import open_store
@@ -16,8 +15,8 @@ IMPATIENT = {"config_kwargs": {"read_timeout": 0.4}}
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(saver, "_FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(saver, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("ckptmgr.core.backoff.LONGEST_PAUSE", 0.05)
 
 
 def test_a_run_on_a_flaky_network_is_exact(proxy, s3_url, tmp_path):

@@ -70,8 +70,8 @@ def local(tmp_path):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(mirror_module, "_FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(mirror_module, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("ckptmgr.core.backoff.LONGEST_PAUSE", 0.05)
 
 
 def test_the_mirror_holds_the_same_checkpoints_and_history(local, url):

@@ -6,7 +6,6 @@ import pytest
 from support.store_runs import Script, damage, steps, until
 
 from ckptmgr import Run, load, publish
-from ckptmgr.core import mirror
 from ckptmgr.errors import DamagedError, InUseError, OptionError, StorageError
 
 
@@ -131,7 +130,7 @@ def test_a_hanging_mirror_holds_up_neither_training_nor_pruning(local, proxy, s3
 
 @pytest.mark.usefixtures("one_try")
 def test_a_mirror_that_stays_down_fails_the_end_and_the_next_start_catches_up(local, proxy, s3_url, monkeypatch):
-    monkeypatch.setattr(mirror, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.01)
     script = Script(local, mirror=s3_url, retry_minutes=0.001)
     script.manager.restore()
     proxy.outage()

@@ -151,7 +151,7 @@ def test_credentials_reach_no_file_or_log(s3_url, s3_server, tmp_path, caplog):
 
 
 def test_the_examples_in_the_manual_run(s3_url):
-    page = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/how-to/s3-and-mirrors.md").read_text(encoding="utf-8")
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, {})
     assert steps(f"s3://{BUCKET}/exp") == steps(f"s3://{BUCKET}/mirrored") == [100]

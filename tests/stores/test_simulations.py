@@ -95,7 +95,7 @@ def test_a_starter_elsewhere_holds_off_a_prune_but_not_for_ever(tmp_path, monkey
 
 @pytest.mark.parametrize("harm", [lambda it, name: it.remove(name), lambda it, name: it.put(name, b"")])
 def test_a_save_that_has_lost_a_file_is_not_committed_and_prunes_nothing(url, monkeypatch, caplog, harm):
-    monkeypatch.setattr(saver, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.01)
     script = Script(url, keep_last=1)
     with script.manager:
         script.save()

@@ -230,7 +230,7 @@ def test_a_starter_that_is_overtaken_again_and_again_gives_way(run, monkeypatch)
 
 
 MOMENTS = {
-    "after the read": (checkpointer.Checkpointer, "begin", lambda *_: True),
+    "after the read": (checkpointer.Checkpointer, "start", lambda *_: True),
     "at the claim": (Mark, "place", is_claim),
 }
 

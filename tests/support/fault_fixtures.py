@@ -51,6 +51,6 @@ def start(tmp_path):
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(saver, "_FIRST_PAUSE", 0.002)
-    monkeypatch.setattr(saver, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr("ckptmgr.core.backoff.FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("ckptmgr.core.backoff.LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(saver, "_POLL", 0.005)

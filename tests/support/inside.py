@@ -9,12 +9,12 @@ def core_of(adapter):
 
 
 def saver_of(adapter):
-    return core_of(adapter).saver
+    return core_of(adapter)._saves.saver
 
 
 def ema_of(adapter):
-    return core_of(adapter).state.ema
+    return core_of(adapter)._context.state.ema
 
 
 def lease_of(adapter):
-    return core_of(adapter).lease
+    return core_of(adapter)._context.lease
