@@ -1,6 +1,5 @@
 """What an adapter calls: each call is checked against the state, and handed to the part that does the work."""
 
-import shlex
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,43 +10,34 @@ from torch import nn
 
 from ckptmgr.core import exit_code, settings
 from ckptmgr.core.adapter import Adapter, Counters
-from ckptmgr.core.capture import Capture
-from ckptmgr.core.completion import Completion
 from ckptmgr.core.context import Context
 from ckptmgr.core.coordinator import Coordinator
 from ckptmgr.core.extras import Extras
-from ckptmgr.core.lease import RunLease
 from ckptmgr.core.lifecycle import State
 from ckptmgr.core.metrics import BestTracker, as_number
 from ckptmgr.core.optimizers import Optimizers
 from ckptmgr.core.reporting import report_live_model
 from ckptmgr.core.restore import Restore
-from ckptmgr.core.resume_check import ResumeCheck
 from ckptmgr.core.spec import ResumeRequest, RunSpec, Target
 from ckptmgr.core.stash import Stash
 from ckptmgr.core.state import TrainingState
 from ckptmgr.engine import load_hooks
 from ckptmgr.engine.memory import collector_paused
-from ckptmgr.engine.ranks import Ranks
-from ckptmgr.engine.sanitize import sanitize
-from ckptmgr.engine.weights import Weights, unwrapped
-from ckptmgr.errors import CheckpointError, StateError
+from ckptmgr.engine.weights import Weights
+from ckptmgr.errors import StateError
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Tree
-from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.release import publish
 from ckptmgr.run import Checkpoint
 from ckptmgr.run.records import Best, Ending, Event, Reason, WeightSet
-from ckptmgr.schema import checked_metadata
 from ckptmgr.storage import Location, Store
 from ckptmgr.training.foreign_ema import ForeignEMA
-from ckptmgr.training.launchers import Launcher
 from ckptmgr.training.loaders import Loaders, is_ordinary
 from ckptmgr.training.optimizers import TrackedOptimizer
 from ckptmgr.training.resumable_loader import ResumableLoader
 from ckptmgr.training.schedules import Schedules
-from ckptmgr.training.signals import WARNING_SIGNAL, StopSignals
+from ckptmgr.training.signals import WARNING_SIGNAL
 
 _STARTED = (State.RESUMING, State.TRAINING)
 
@@ -89,35 +79,11 @@ class Checkpointer:
         requeue_signal: int | None = WARNING_SIGNAL,
     ) -> None:
         """Lock the run. `network` is the prefix of the weights to release."""
-        constants = Tree(metadata=checked_metadata(options.metadata), config=sanitize(options.config))
-        state = TrainingState(model, ema, network)
-        extras = Extras(state, extra)
+        extras = Extras(TrainingState(model, ema, network), extra)
         target = run if isinstance(run, Target) else RunSpec(run or "").target(options)
-        self._loaders = loaders or Loaders(model=unwrapped(model), extra=state.extra)
-        self._loaders.script.splits.allow_changes = options.allowed is True or "data" in (options.allowed or ())
-        # A rank that is retrying a write may keep the others waiting for its longest pause, and for the write itself.
-        ranks = Ranks(write_timeout=options.retry_minutes * 60 + 180)
-        try:
-            self._context = context = Context(
-                adapter=adapter,
-                options=options,
-                ranks=ranks,
-                state=state,
-                extras=extras,
-                loaders=self._loaders,
-                capture=Capture(state, options, ranks.training),
-                check=(check := ResumeCheck(target, model, options, ranks.training)),
-                completion=Completion(check),
-                signals=StopSignals(requeue_signal),
-                launcher=Launcher(target.launch.command, speaks=not ranks.rank),
-                constants=constants,
-                lease=RunLease(target, options, ranks.training),
-            )
-        except BaseException:
-            ranks.close()
-            raise
+        self._context = context = Context(target, adapter, options, extras, loaders, requeue_signal)
         self._state = State.OPEN
-        self._saves = Coordinator(context, BestTracker(options, ranks.training), Counters())
+        self._saves = Coordinator(context, BestTracker(options, context.ranks.training), Counters())
         self._restore: Restore | None = None
         """From a load that has found a checkpoint, until the next step."""
         self._is_bound = self._has_trained = False
@@ -162,7 +128,7 @@ class Checkpointer:
     @property
     def loaders(self) -> Loaders:
         """The state of every loader, and of the generators around them."""
-        return self._loaders
+        return self._context.loaders
 
     @property
     def user_state(self) -> dict[str, Any]:
@@ -176,10 +142,8 @@ class Checkpointer:
     def require(self, call: str, *states: State) -> None:
         """Raise unless in one of `states`. An adapter uses this to have its own methods named in the error."""
         if self._state not in states:
-            where = self._context.lease.store
-            raise StateError(
-                f"{call}() is not allowed in the state {self._state.name} of {where}: {self._state.value}."
-            )
+            state, where = self._state, self._context.lease.store
+            raise StateError(f"{call}() is not allowed in the state {state.name} of {where}: {state.value}.")
 
     def bind(
         self, optimizers: Optimizers, *, schedulers: list[Any] | None = None, wrapper: Any = None, **configs: Any
@@ -190,11 +154,8 @@ class Checkpointer:
         """
         self.require("bind", State.OPEN, State.LOADED)
         context, state = self._context, self._context.state
-        state.schedules, state.scaler, state.data_parallel = (
-            optimizers._schedules,
-            optimizers.scaler,
-            wrapper or state.model,
-        )
+        state.schedules, state.scaler = optimizers._schedules, optimizers.scaler
+        state.data_parallel = state.model if wrapper is None else wrapper
         state.schedulers = optimizers.schedulers if schedulers is None else schedulers
         state.watch(optimizers._tracked, _weakly(self._before_update))
         context.check.describe(state, **configs)
@@ -285,26 +246,15 @@ class Checkpointer:
     def start(self) -> None:
         """Take the run over and record the start. From OPEN that needs an unused run."""
         self.require("start", State.OPEN, State.LOADED)
-        context, state, restore, is_first = (
-            self._context,
-            self._context.state,
-            self._restore,
-            not self._context.lease.begun,
-        )
-        is_loaded = self._state is State.LOADED
+        context, restore, ema = self._context, self._restore, self._context.state.ema
+        is_first, is_loaded = not context.lease.begun, self._state is State.LOADED
         context.lease.begin(restored=is_loaded)
         self._saves.close()
-        tracker = restore.tracker if restore else self._saves.tracker
-        self._saves = saves = Coordinator(context, tracker, context.adapter.counters() if is_loaded else Counters())
-        if parent := context.lease.parent:
-            saves.saver.last, saves.saver.best = parent, tracker.inherit(parent.manifest)
-            saves.saver.best_path = context.lease.path_of(saves.saver.best.order) if saves.saver.best else None
+        at = context.adapter.counters() if is_loaded else Counters()
+        self._saves = Coordinator(context, restore.tracker if restore else self._saves.tracker, at)
         context.capture.start(restore.excused if restore else None, is_loaded=is_loaded)
-        if state.ema:
-            state.ema.before_change, state.ema.before_update = (
-                _weakly(saves.wait_for_copy),
-                _weakly(self._before_update),
-            )
+        if ema:
+            ema.before_change, ema.before_update = _weakly(self._saves.wait_for_copy), _weakly(self._before_update)
         if not context.ranks.rank:
             context.check.trial.note_start(context.lease.writer.start.run)
             if restore:
@@ -351,7 +301,7 @@ class Checkpointer:
         """Wrap any iterable of batches, so that its position can be saved and returned to."""
         if is_ordinary(loader):
             self._context.extras.iterated.add(id(loader))
-        return ResumableLoader(loader, self._loaders, self._context.ranks.size)
+        return ResumableLoader(loader, self._context.loaders, self._context.ranks.size)
 
     def _training(self, call: str) -> Counters:
         if self._state is not State.TRAINING:
@@ -359,7 +309,7 @@ class Checkpointer:
         at, restore = self._context.adapter.counters(), self._restore
         if restore and at.step != restore.at.step:
             if not restore.has_arrived:  # the loop drives itself
-                self._loaders.check_iterators(restore.loop.get("open_iterators", []))
+                self._context.loaders.check_iterators(restore.loop.get("open_iterators", []))
             self._restore = None
         return at
 
@@ -394,7 +344,7 @@ class Checkpointer:
         if saves.boundary(step, best, due=due, may_wait=last_of_epoch):
             self._stop()
         if not self._context.capture.is_warm:
-            self._loaders.script.look_again()
+            self._context.loaders.script.look_again()
             self._context.capture.warm()
 
     def epoch_end(self, *, final: bool = False) -> None:
@@ -530,11 +480,8 @@ class Checkpointer:
             self._context.adapter.on_exit()
 
     def close(self, *, failed: bool = False) -> None:
-        """Finish the save in flight and let go of the run. After a stop signal, exit.
-
-        Once training has `failed` the other ranks may be anywhere, so nothing is asked of them.
-        """
-        context, saves, channel = self._context, self._saves, self._context.ranks.training
+        """Finish the save in flight and let go of the run. After a stop signal, exit, unless training has `failed`."""
+        context, saves = self._context, self._saves
         if self._state is State.CLOSED:
             return
         before, self._state, self._restore = self._state, State.CLOSED, None
@@ -544,30 +491,9 @@ class Checkpointer:
             for action in (*self._cleanup, context.loaders.unwatch, context.signals.stop_listening):
                 cleanup.callback(action)
             if failed or before is State.BROKEN:
-                self._close_after_failure()
-                return
-            signal = channel.agree(context.signals.received, max)
-            if before is State.TRAINING:
-                saves.wait()
-            saves.record_end(saves.ended or (Ending.SIGNAL if signal else Ending.CLOSED))
-            channel.lead(context.lease.drain_mirror)
-            if saves.ended is None:
-                saves.requeue_after(signal)
-        if signal:
-            if not context.ranks.rank and saves.ended != Ending.FINISHED:
-                step, where = context.adapter.counters().step, shlex.quote(str(context.lease.store))
-                log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", step, where)
-            raise SystemExit(128 + signal)
-
-    def _close_after_failure(self) -> None:
-        saves = self._saves
-        try:
-            if not saves.saver.gave_up:
-                saves.saver.drain()
-                saves.record_end(Ending.DIVERGED if saves.ended == Ending.DIVERGED else Ending.ERROR)
-                self._context.lease.drain_mirror()
-        except CheckpointError as error:
-            log.error("%s", error)
+                saves.end_after_failure()
+            else:
+                saves.end(may_save=before is State.TRAINING)
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:

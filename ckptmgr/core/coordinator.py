@@ -1,5 +1,6 @@
 """Saving at a boundary: the ranks agree, the state is captured, and the writer takes over."""
 
+import shlex
 import time
 from contextlib import suppress
 
@@ -12,8 +13,9 @@ from ckptmgr.core.policy import SavePolicy
 from ckptmgr.core.saver import Save, Saver
 from ckptmgr.core.scored_weights import Changes, agreed
 from ckptmgr.core.stash import Stash
-from ckptmgr.errors import DivergedError, OptionError, RankError, StorageError, listed
+from ckptmgr.errors import CheckpointError, DivergedError, OptionError, RankError, StorageError, listed
 from ckptmgr.interop.source import Tree
+from ckptmgr.log import log
 from ckptmgr.run.records import Best, Ending, Reason
 from ckptmgr.training.launchers import requeue
 from ckptmgr.training.signals import overlook_dead_workers
@@ -49,6 +51,9 @@ class Coordinator:
         self._refused_step: int | None = None
         """The step of the newest save that a store in trouble kept from being captured."""
         self._ballot_is_stale = self._has_requeued = False
+        if parent := context.lease.parent:
+            self.saver.last, self.saver.best = parent, (best := tracker.inherit(parent.manifest))
+            self.saver.best_path = context.lease.path_of(best.order) if best else None
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -216,6 +221,32 @@ class Coordinator:
         if self._recorded != (reason, step) or self.tracker.events:
             self._recorded, events, self.tracker.events = (reason, step), self.tracker.events, []
             self._context.lease.record_end(reason, step, events)
+
+    def end(self, *, may_save: bool) -> None:
+        """Leave the run and its mirror complete. After a stop signal, exit."""
+        context, channel = self._context, self._channel
+        signal = channel.agree(context.signals.received, max)
+        if may_save:
+            self.wait()
+        self.record_end(self.ended or (Ending.SIGNAL if signal else Ending.CLOSED))
+        channel.lead(context.lease.drain_mirror)
+        if self.ended is None:
+            self.requeue_after(signal)
+        if signal:
+            if not channel.rank and self.ended != Ending.FINISHED:
+                where = shlex.quote(str(context.lease.store))
+                log.info("Stopped by a signal at step %d. To go on: ckptmgr resume %s", self._counters().step, where)
+            raise SystemExit(128 + signal)
+
+    def end_after_failure(self) -> None:
+        """The other ranks may be anywhere, so nothing is asked of them."""
+        try:
+            if not self.saver.gave_up:
+                self.saver.drain()
+                self.record_end(Ending.DIVERGED if self.ended == Ending.DIVERGED else Ending.ERROR)
+                self._context.lease.drain_mirror()
+        except CheckpointError as error:
+            log.error("%s", error)
 
     def release_guards(self) -> None:
         self.wait_for_copy()

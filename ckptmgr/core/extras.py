@@ -21,7 +21,7 @@ class Extras:
     def __init__(self, state: TrainingState, extra: Mapping[str, Any] | None) -> None:
         """`extra` is None under a framework that keeps the script's objects itself."""
         kinds.check_kinds(state.extra if extra is None else extra)
-        self._state, self._is_used = state, extra is not None
+        self.state, self._is_used = state, extra is not None
         self._extra = state.extra = {} if extra is None else extra
         self.values: dict[str, Any] = {}
         """`ckpt.state`."""
@@ -37,7 +37,7 @@ class Extras:
 
     def watch_optimizers(self) -> None:
         if self._is_used:
-            self._untracked = UntrackedOptimizers(self._state.model, self._state.optimizers, self._extra.values())
+            self._untracked = UntrackedOptimizers(self.state.model, self.state.optimizers, self._extra.values())
 
     def close(self) -> None:
         if self._untracked:
@@ -45,7 +45,7 @@ class Extras:
 
     def warn_of_what_is_missing(self) -> None:
         """Objects that the optimizers show to exist, and that a resume would leave as the script makes them."""
-        state, extra = self._state, self._extra.values()
+        state, extra = self.state, self._extra.values()
         if not self._is_used:
             return
         scheduled = any("initial_lr" in group for tracked in state.optimizers for group in tracked.initial_groups)
@@ -91,7 +91,7 @@ class Extras:
     def load(self, tree: Tree, *, replace: bool) -> None:
         for key, value in tree["extra"].items():
             kinds.restore(self._extra[key], value)
-            self._state.weights.look_again()
+            self.state.weights.look_again()
         if self._defaults is None:  # what the script has set before its first restore, and the run does not have
             self._defaults = {} if replace else copied({k: v for k, v in self.values.items() if k not in tree["state"]})
         if replace:

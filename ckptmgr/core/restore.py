@@ -21,6 +21,7 @@ from ckptmgr.interop.source import Source, Tree
 from ckptmgr.log import log
 from ckptmgr.run.records import Reason
 from ckptmgr.training import ddp, modules, rank_rng, rng
+from ckptmgr.training.ema import EMA
 from ckptmgr.training.optimizers import EXECUTION
 
 
@@ -48,9 +49,13 @@ class Restore:
         context, state, channel = self._context, self._state, self._context.ranks.training
         self._stream = rank_rng.own_stream(state.model, channel)
         state.elsewhere = channel.exchange(tuple(state.weights.live()), _held_elsewhere)
-        if found := context.lease.restore(request, self._check, self._read_candidate, state.initialise):
+        if found := context.lease.restore(request, self._check, self._read_candidate, self._initialise):
             context.adapter.after_load(replace(self.source, tree=self._tree))
         return found
+
+    def _initialise(self, source: Source) -> None:
+        self.has_written = True
+        self._state.initialise(source)
 
     def _read_candidate(self, source: Source) -> None:
         context, loop, summary = self._context, source.tree.get("loop", {}), source.summary
@@ -83,6 +88,8 @@ class Restore:
             for tracked, count in zip(state.optimizers, counts, strict=False):
                 self.has_written |= tracked.drop_groups(count)
         stored = self._check(source)
+        if isinstance(state.ema, EMA):
+            state.ema._end_applied()
         tree = request_weights(state, context.adapter, source, stored, reads)
         in_place = not changes.replaces_optimizer(self._changed)
         tree |= state.request_training(stored, reads, source.location, in_place=in_place)
@@ -149,6 +156,7 @@ class Restore:
                 module.zero_grad()
             for parameter in self._state.loose_parameters.values():
                 parameter.grad = None
+            getattr(self._state.scaler, "_per_optimizer_states", {}).clear()  # it may have unscaled those
         if loop := self.loop:
             self._state.load_loop(loop)
             self._context.loaders.load(loop["loaders"])

@@ -159,14 +159,18 @@ class EMA:
             yield self.model
             return
         live = self._live()
-        kept = [tensor.detach().clone() for tensor in self._look_up()]
-        self.set_aside = self._by_name(kept)
+        self.set_aside = self._by_name([tensor.detach().clone() for tensor in self._look_up()])
         try:
             copy_with_torch(live, self._shares)
             torch.clear_autocast_cache()
             yield self.model
         finally:
-            copy_with_torch(self._live(), [local(tensor) for tensor in kept])
+            self._end_applied()
+
+    def _end_applied(self) -> None:
+        """A restore within the block calls this early, or the block's end would overwrite what it has loaded."""
+        if (kept := self.set_aside) is not None:
+            copy_with_torch(self._live(), [local(kept[name]) for name in self._names])
             torch.clear_autocast_cache()
             self.set_aside = None
 

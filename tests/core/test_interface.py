@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -74,7 +75,7 @@ def test_the_manual_describes_the_whole_interface():
     page = (ROOT / "docs/reference/adapter-interface.md").read_text(encoding="utf-8")
     members = [name for kind in (Checkpointer, Adapter, core.LoadHooks) for name in vars(kind) if name[0] != "_"]
     names = [*core.__all__, *members, *core.Status._fields, *State.__members__]
-    assert [name for name in names if f"`{name}" not in page] == []
+    assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", page)] == []
 
 
 def test_every_public_name_has_a_docstring():

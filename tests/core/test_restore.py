@@ -163,6 +163,31 @@ def test_a_closed_manager_names_the_call_and_its_state(tmp_path):
             getattr(ckpt, name)(*arguments)
 
 
+def test_within_an_applied_average_and_after_gradients_were_unscaled(tmp_path):
+    model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu")
+    optimizer, ema = torch.optim.SGD(model.parameters(), 0.1), EMA(model, 0.5, tau=0)
+
+    def step(*, finish=True):
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        scaler.unscale_(optimizer)
+        if finish:
+            scaler.step(optimizer)
+            scaler.update()
+            ema.update()
+
+    with CheckpointManager(tmp_path, model=model, optimizer=optimizer, scaler=scaler, ema=ema) as ckpt:
+        step()
+        ckpt.save()
+        saved = weights(model)
+        step()
+        step(finish=False)
+        with ema.applied():
+            ckpt.restore()
+        assert_same(weights(model), saved)
+        step()
+        assert ckpt.step == 2
+
+
 def test_it_recovers_from_a_divergence(tmp_path):
     script = Script(tmp_path, every_steps=1)
     with script.ckpt as ckpt:

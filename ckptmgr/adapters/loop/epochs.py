@@ -158,7 +158,7 @@ class Epochs(Adapter):
 
     def restore(self, which: str | int | None, data: Mapping[str, Any] | None = None) -> Checkpoint | None:
         core, epoch, step, is_training = self.core, self._current, self.step, self.is_training
-        if which == "best" and core.best_pending:  # it is saved first
+        if which == "best":  # a new best is saved first
             self._count_epoch_if_done()
         found = core.load(which, eager=True)
         if core.state is not State.LOADED:
