@@ -107,7 +107,7 @@ class Child:
         self.pid = self._process.pid
 
     def _main(self, function):
-        os.setpgid(0, 0)
+        os.setsid()  # in a mere group, its death would make the kernel wake the children that a test has stopped
         forkserver._forkserver._forkserver_pid = None  # that server is a child of the test's process
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
         with self._log.open("w") as file:
