@@ -1,24 +1,46 @@
 """A directory on any fsspec file system. Only calls that take names literally are used: the others expand `* ? [`."""
 
 import io
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 
-from ckptmgr.storage.driver import PRIVATE, Driver
 from ckptmgr.storage.store import Bytes, Store, Write
 
+PRIVATE = {"skip_instance_cache": True, "use_listings_cache": False}
+"""A shared instance would answer from listings that it cached for someone else."""
 _BUCKETS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 _ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # two threads would take each other's replies
 _turns = threading.RLock()
 _PIECE = 1 << 20
 _COPY_SECONDS = 10.0
 _POLL = 0.1
+
+
+class Driver:
+    """An fsspec file system that connects on first use, and again in each new process: a parent's is no use there."""
+
+    def __init__(self, protocol: str, connect: Callable[[], Any]) -> None:
+        self.protocol, self._connect = protocol, connect
+        self._by_process: dict[int, Any] = {}  # the parent's is kept, since collecting it would close its sockets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Driver, (self.protocol, self._connect)
+
+    @property
+    def fs(self) -> Any:
+        fs = self._by_process.get(os.getpid())
+        return self._by_process.setdefault(os.getpid(), self._connect()) if fs is None else fs
+
+    def reset(self) -> None:
+        """Connect anew at the next use, which reads the credentials again."""
+        self._by_process.pop(os.getpid(), None)
 
 
 class RemoteStore(Store):
@@ -82,8 +104,7 @@ class RemoteStore(Store):
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         if stop is not None and stop <= start:
             return b""
-        data: bytes = self._call("cat_file", self._path(name), start=start or None, end=stop)
-        return data
+        return cast(bytes, self._call("cat_file", self._path(name), start=start or None, end=stop))
 
     def write(self, name: str, data: Bytes) -> None:
         self._call("pipe_file", self._path(name), _as_bytes(data))

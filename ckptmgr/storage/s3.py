@@ -50,12 +50,10 @@ class S3Store(RemoteStore):
             return None
         try:
             return int(call(self.driver, "head_object", **self._object(name))["ContentLength"])
-        except RefusedError as error:
-            if error.status == 404:
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or (isinstance(error, RefusedError) and error.status == 404):
                 return None
             raise
-        except FileNotFoundError:
-            return None
 
     def read(self, name: str, start: int = 0, stop: int | None = None, scratch: memoryview | None = None) -> Bytes:
         if stop is not None and stop <= start:

@@ -8,14 +8,14 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import botocore.exceptions
 import fsspec.asyn
 import s3fs
 from fsspec.utils import tokenize
 
-from ckptmgr.storage.driver import PRIVATE, Driver
+from ckptmgr.storage.remote import PRIVATE, Driver
 from ckptmgr.storage.store import Bytes
 from ckptmgr.threads import spawn
 
@@ -32,8 +32,8 @@ _CONFIG = {
     "response_checksum_validation": "when_required",  # readers check their own
 }
 _BROKEN = (botocore.exceptions.ConnectionError, botocore.exceptions.IncompleteReadError, ConnectionError)
-_STALLED = (TimeoutError, asyncio.TimeoutError, botocore.exceptions.ConnectTimeoutError)
-_PASSING = {
+_STALLED = (TimeoutError, botocore.exceptions.ConnectTimeoutError)
+_TRANSIENT = {
     "RequestTimeout",
     "IncompleteBody",
     "BadDigest",
@@ -51,7 +51,7 @@ class RefusedError(OSError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(f"{message.rstrip('.')} ({code}, HTTP {status})")
         self.status, self.code = status, code
-        self.is_passing = status in (408, 429) or (status >= 500 and status != 501) or code in _PASSING
+        self.is_transient = status in (408, 429) or (status >= 500 and status != 501) or code in _TRANSIENT
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OSError, self.args
@@ -94,8 +94,7 @@ def _own_loop(process: int) -> _Loop:
 
 
 def call(driver: Driver, method: str, **parameters: Any) -> dict[str, Any]:
-    reply: dict[str, Any] = _request(driver, lambda fs: fs._call_s3(method, **parameters))
-    return reply
+    return cast(dict[str, Any], _request(driver, lambda fs: fs._call_s3(method, **parameters)))
 
 
 def download(driver: Driver, scratch: memoryview | None, **parameters: Any) -> memoryview:
@@ -117,7 +116,7 @@ def download(driver: Driver, scratch: memoryview | None, **parameters: Any) -> m
 
 def upload(driver: Driver, method: str, data: Bytes, **parameters: Any) -> dict[str, Any]:
     if algorithm := checksum_algorithm(driver):
-        parameters |= {**algorithm, "ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()}
+        parameters |= {**algorithm, "ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()}
 
     async def attempt(fs: Any) -> dict[str, Any]:
         # The HTTP client starts its clock once a body has gone, so it would wait for ever on a server that takes none.
@@ -152,17 +151,16 @@ def _request[Result](driver: Driver, attempt: Callable[[Any], Awaitable[Result]]
     while True:
         fs = driver.fs
         try:
-            result: Result = fsspec.asyn.sync(fs.loop, attempt, fs)
-            return result
+            return cast(Result, fsspec.asyn.sync(fs.loop, attempt, fs))
         except Exception as error:
             failure = _translate(error)
             stalls += isinstance(failure, TimeoutError)
-            passing = isinstance(failure, ConnectionError | TimeoutError)
+            transient = isinstance(failure, ConnectionError | TimeoutError)
             if isinstance(failure, RefusedError):
-                passing = failure.is_passing
+                transient = failure.is_transient
                 if failure.code in _BAD_KEYS:  # they may have been renewed on disk by the time of the next call
                     driver.reset()
-            if not passing or stalls == _STALLS or (pause := next(pauses, None)) is None:
+            if not transient or stalls == _STALLS or (pause := next(pauses, None)) is None:
                 raise failure from error
         time.sleep(pause * _jitter.uniform(0.5, 1))
 

@@ -7,7 +7,7 @@ from functools import partial
 from queue import LifoQueue
 from typing import Any
 
-from ckptmgr.storage.driver import Driver
+from ckptmgr.storage.remote import Driver
 from ckptmgr.storage.s3_client import call, checksum_algorithm, upload
 from ckptmgr.storage.store import Bytes, aligned_buffer
 from ckptmgr.threads import parallel_map, spawn

@@ -26,11 +26,10 @@ def aligned_buffer(size: int) -> memoryview:
     if sys.platform != "linux":
         return memoryview(mmap.mmap(-1, size))
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    with suppress(OSError):
-        # Otherwise each fork of a loader worker would make the next save copy every page on write.
-        memory.madvise(_MADV_WIPEONFORK)
+    # Without the second, each fork of a loader worker would make the next save copy every page on write.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with suppress(OSError):
+            memory.madvise(advice)
     return memoryview(memory)
 
 
