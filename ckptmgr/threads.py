@@ -3,8 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Queue, ShutDown, SimpleQueue
 
 
 def parallel_map[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
@@ -51,21 +52,18 @@ def pipeline[Item, Result](
             use(item, make(item))
         return
     waiting = deque(items)
-    room: SimpleQueue[None] = SimpleQueue()
+    in_flight: Queue[None] = Queue(ahead)
     ready: SimpleQueue[Callable[[], object] | BaseException] = SimpleQueue()
 
     def keep_making() -> None:
-        while True:
-            room.get()
-            try:
+        with suppress(IndexError, ShutDown):
+            while True:
+                in_flight.put(None)  # before the item is taken, so that items start in order
                 item = waiting.popleft()
-            except IndexError:
-                room.put(None)  # for the next maker to find the same
-                return
-            try:
-                ready.put(partial(use, item, make(item)))
-            except BaseException as error:
-                ready.put(error)
+                try:
+                    ready.put(partial(use, item, make(item)))
+                except BaseException as error:
+                    ready.put(error)
 
     def use_next(_: object) -> None:
         try:
@@ -73,17 +71,14 @@ def pipeline[Item, Result](
                 raise job
             job()
         finally:
-            room.put(None)
+            in_flight.get()
 
-    for _ in range(ahead):
-        room.put(None)
     try:
         for _ in range(min(makers, ahead, len(items))):
             spawn(keep_making)
         parallel_map(use_next, items, users)
     finally:
-        waiting.clear()
-        room.put(None)
+        in_flight.shutdown()
 
 
 def spawn(function: Callable[[], object]) -> threading.Thread:
