@@ -57,12 +57,12 @@ _SIGNATURE = re.compile(r"(?i)(?:^|-)(?:sig|signature)$")
 
 def is_secret_name(name: str) -> bool:
     """True for `--hf-token` or `wandbApiKey`, false for `--max-tokens` or `pad_token`."""
-    return _judge(name)[0]
+    return _classify(name)[0]
 
 
 def is_named_secret(name: str, value: object) -> bool:
     """Whether the name makes all of this value a secret: `groq_key="x7Kq2..."`, but not `key="image"`."""
-    certain, doubtful = _judge(name)
+    certain, doubtful = _classify(name)
     if type(value) is int:  # YAML takes a password of digits for a number. A token's number is its id
         return certain and value >= 1000 and not _words(name).endswith(("token", "tokens"))
     if not isinstance(value, str) or not value or not (certain or doubtful) or _MARKER.fullmatch(value):
@@ -82,7 +82,7 @@ def secret_spans(text: str) -> Iterator[Span]:
     for match in _ASSIGNMENT.finditer(text):
         name = match["option"] or match[2]
         signs = _SIGNATURE.search(name)
-        if match.start() < position or not (signs or any(_judge(name))):
+        if match.start() < position or not (signs or any(_classify(name))):
             continue
         if value := _VALUE.match(text, match.end()):
             position = value.end()
@@ -96,7 +96,7 @@ def _words(name: str) -> str:
 
 
 @lru_cache(1 << 14)
-def _judge(name: str) -> tuple[bool, bool]:
+def _classify(name: str) -> tuple[bool, bool]:
     """Whether the name is that of a secret, and whether it may be."""
     words = _words(name)
     if _VOCABULARY.search(words) or _LOOKUP_KEY.search(words):

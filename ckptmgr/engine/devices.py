@@ -1,5 +1,6 @@
-"""Copies from a CUDA device to the host buffer."""
+"""The host buffer, and copies to it from a CUDA device."""
 
+import ctypes
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ckptmgr.engine.tensors import as_tensor, copy_all
 from ckptmgr.log import log
+from ckptmgr.storage import aligned_buffer
 from ckptmgr.threads import spawn
 
 _HEADROOM = 1 << 30
@@ -22,14 +24,16 @@ def has_room(device: torch.device, size: int) -> bool:
     return torch.cuda.mem_get_info(device)[0] - given_back >= 2 * size + _HEADROOM
 
 
-class Pinned:
-    """Page-locks a buffer for as long as this lives. Unlike torch's pinned allocator, it does not round the size up."""
+class HostBuffer:
+    def __init__(self, size: int, cuda: torch.device | None, *, touch: bool) -> None:
+        self.data = aligned_buffer(size)
+        if touch:
+            ctypes.memset(as_tensor(self.data).data_ptr(), 0, size)
+        if cuda:  # CUDA keeps a thread's last error, and torch would raise it at the training's next kernel
+            spawn(lambda: self._pin(self.data, cuda)).join()
 
-    def __init__(self, buffer: memoryview, device: torch.device) -> None:
-        # CUDA keeps a thread's last error, and torch would raise it at the training's next kernel.
-        spawn(lambda: self._register(buffer, device)).join()
-
-    def _register(self, buffer: memoryview, device: torch.device) -> None:
+    def _pin(self, buffer: memoryview, device: torch.device) -> None:
+        """Page-lock it for as long as this lives. Unlike torch's pinned allocator, this does not round the size up."""
         torch.cuda.set_device(device)
         runtime, address = torch.cuda.cudart(), as_tensor(buffer).data_ptr()
         if int(runtime.cudaHostRegister(address, len(buffer), _FOR_EVERY_DEVICE)):

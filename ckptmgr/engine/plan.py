@@ -1,7 +1,7 @@
 """Who writes which box to which shard: a pure function of what each rank holds."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -62,9 +62,7 @@ def plan_part(part: str, holdings: Sequence[Sequence[Holding]], shard_bytes: int
             holders.setdefault((name, dtype, shape, identity), {}).setdefault(box, []).append(rank)
             first_holder.setdefault((name, shape, identity) if numbered else name, rank)
 
-    variants: dict[str, int] = defaultdict(int)
-    for name, *_ in holders:
-        variants[name] += 1
+    variants = Counter(name for name, *_ in holders)
     records = []
     shared: dict[tuple[int, ...], list[tuple[TensorRecord, Box]]] = defaultdict(list)
     for (name, dtype, shape, _), boxes in holders.items():
@@ -126,22 +124,14 @@ def _pack(
     items: list[tuple[TensorRecord, Box]], prefix: str, limit: int, shards: list[Shard], files: dict[str, list[Piece]]
 ) -> None:
     """Fill shards in order. Wide dtypes come first, which aligns every tensor: safetensors allows no padding."""
-    pieces: list[Piece] = []
-    offset = 0
-
-    def close() -> None:
-        name = f"{prefix}-{len(files):05d}.safetensors"
-        files[name] = pieces
-        shards.append(Shard(name, offset))
-
+    name, payloads = "", dict[str, int]()
     for record, box in sorted(items, key=lambda item: (-DTYPES[item[0].dtype].size, item[0].dtype)):
         piece = Piece(record.name, record.dtype, box)
         nbytes = piece.nbytes
-        if pieces and (offset + nbytes > limit or len(pieces) == _SHARD_PIECES):
-            close()
-            pieces, offset = [], 0
-        record.boxes.append(StoredBox(len(shards), offset, *box))
-        pieces.append(piece)
-        offset += nbytes
-    if pieces:
-        close()
+        if not files or payloads[name] + nbytes > limit or len(files[name]) == _SHARD_PIECES:
+            name = f"{prefix}-{len(files):05d}.safetensors"
+            files[name], payloads[name] = [], 0
+        record.boxes.append(StoredBox(len(shards) + len(files) - 1, payloads[name], *box))
+        files[name].append(piece)
+        payloads[name] += nbytes
+    shards += [Shard(name, payload) for name, payload in payloads.items()]

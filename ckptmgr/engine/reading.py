@@ -125,8 +125,8 @@ class Reader:
         buffers = min(_MOST_BUFFERS, 1 + self._bytes_read // _BYTES_PER_BUFFER) if is_local else store.threads
         buffers = min(buffers, max(2, _BUFFERED_BYTES // max(sizes, default=1)))
         readers = min(buffers, _MOST_BUFFERS // 2) if is_local else buffers
-        landers = min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS)
-        pipeline(self._fetch, self._land, spans, makers=readers, users=landers, ahead=buffers)
+        copiers = min(1 + self._bytes_read // _BYTES_PER_THREAD, _MOST_THREADS)
+        pipeline(self._fetch, self._scatter, spans, makers=readers, users=copiers, ahead=buffers)
 
     def _locate(self, requests: Sequence[ReadRequest]) -> dict[str, list[_Need]]:
         needs: dict[str, list[_Need]] = defaultdict(list)
@@ -158,7 +158,7 @@ class Reader:
         buffer = self.scratch.take(span.stop - span.start)
         return buffer, self.checkpoint.read_unchecked(span.file, span.start, span.stop, buffer)
 
-    def _land(self, span: _Span, fetched: tuple[memoryview, Bytes]) -> None:
+    def _scatter(self, span: _Span, fetched: tuple[memoryview, Bytes]) -> None:
         buffer, data = fetched
         self.checkpoint.check(span.file, span.start, span.stop, data)
         raw = as_tensor(data)

@@ -15,7 +15,7 @@ import numpy as np
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import Tensor
 
-from ckptmgr.engine.lazy import LazyArray, LazyTensor
+from ckptmgr.engine.lazy import LazyArray, LazyTensor, map_children
 from ckptmgr.engine.tree import MAX_DEPTH, Encoder, type_name
 from ckptmgr.errors import UnstorableError
 from ckptmgr.redact import SECRET, Redactor, redactor
@@ -132,10 +132,8 @@ def _self_contained(config: DictConfig | ListConfig) -> Any:
         return _Cleaner(redactor()).clean(fill(node, depth + 1), match[1])
 
     def fill(node: Any, depth: int) -> Any:
-        if isinstance(node, dict):
-            return {key: fill(child, depth) for key, child in node.items()}
-        if isinstance(node, list):
-            return [fill(child, depth) for child in node]
+        if isinstance(node, dict | list):
+            return map_children(node, lambda _, child: fill(child, depth))
         if not isinstance(node, str) or depth > 8:
             return node
         if match := _REFERENCE.fullmatch(node):

@@ -1,7 +1,6 @@
 """One safetensors file as it is laid out in a host buffer."""
 
 import itertools
-import struct
 from collections.abc import Iterator, Mapping
 
 import msgspec
@@ -118,7 +117,7 @@ def safetensors_header(entries: Mapping[str, object]) -> bytes:
     """Padded so that the data starts on a cache line."""
     text = msgspec.json.encode(entries)
     text += b" " * (-(len(text) + 8) % 64)
-    return struct.pack("<Q", len(text)) + text
+    return len(text).to_bytes(8, "little") + text
 
 
 def _describe(box: Box) -> str:

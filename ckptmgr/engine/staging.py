@@ -1,7 +1,5 @@
 """The plan and the host buffers, which are made once and reused for as long as the state keeps its shape."""
 
-import ctypes
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -9,15 +7,15 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ckptmgr.engine.devices import Pinned, SideStream
+from ckptmgr.engine.devices import HostBuffer, SideStream
 from ckptmgr.engine.memory import default_budget
 from ckptmgr.engine.plan import SHARD_BYTES, Holding, RankPlan, plan_part
 from ckptmgr.engine.ranks import Channel
 from ckptmgr.engine.shard import ShardBuffer
-from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY, as_tensor, content_hash, is_distributed, local, local_box
+from ckptmgr.engine.tensors import DTYPE_NAMES, ORDINARY, content_hash, is_distributed, local, local_box, sample
 from ckptmgr.engine.tree import check_storable
 from ckptmgr.errors import UnstorableError
-from ckptmgr.storage import aligned_buffer, padded
+from ckptmgr.storage import padded
 
 
 @dataclass
@@ -33,14 +31,6 @@ class Group:
     """Training keeps these alike on the ranks where they start alike, so each save compares only a sample."""
     form: object = None
     """If set, the same object only for as long as the tensors keep their names, shapes, dtypes and devices."""
-
-
-class HostBuffer:
-    def __init__(self, size: int, cuda: torch.device | None, *, touch: bool) -> None:
-        self.data = aligned_buffer(size)
-        if touch:
-            ctypes.memset(as_tensor(self.data).data_ptr(), 0, size)
-        self._pinned = Pinned(self.data, cuda) if cuda else None
 
 
 class Layout:
@@ -92,11 +82,11 @@ class Staging:
     def plan(self, groups: Mapping[str, Group]) -> None:
         """Bring the layouts of these groups up to date. Every rank calls this, with the same group names."""
         signatures = {name: self._signature(name, group) for name, group in groups.items()}
-        report = {name: self._evidence(name, group, signatures[name]) for name, group in groups.items()}
+        report = {name: self._replica_hashes(name, group, signatures[name]) for name, group in groups.items()}
         for name in self.channel.agree(report, _stale):
             self.layouts.pop(name, None)  # its buffer goes before the next is made
             held = self.channel.together(partial(self._holdings, groups[name]))
-            index, plan = self.channel.exchange(held, partial(self._deal, name))
+            index, plan = self.channel.exchange(held, partial(self._plan_for_ranks, name))
             self.layouts[name] = Layout(signatures[name], plan, index, groups[name].tensors)
         if self.streaming:
             for layout in self.layouts.values():
@@ -109,7 +99,7 @@ class Staging:
             self._signatures[name] = group.form, _signature(group.tensors)
         return self._signatures[name][1]
 
-    def _evidence(self, name: str, group: Group, signature: object) -> dict[int, int] | None:
+    def _replica_hashes(self, name: str, group: Group, signature: object) -> dict[int, int] | None:
         """None if the layout no longer fits, or else the hashes that show whether replicas are still alike."""
         layout = self.layouts.get(name)
         if layout is None or (layout.signature is not signature and layout.signature != signature):
@@ -117,7 +107,7 @@ class Staging:
         hashes = {}
         for number, names in layout.replicas.items():
             shares = [local(group.tensors[name]) for name in (names[:1] + names[-1:] if group.synchronized else names)]
-            hashes[number] = content_hash([_sample(share) for share in shares] if group.synchronized else shares)
+            hashes[number] = content_hash([sample(item, 1024) for item in shares] if group.synchronized else shares)
         return hashes
 
     def _holdings(self, group: Group) -> list[Holding]:
@@ -134,7 +124,7 @@ class Staging:
             holdings.append(Holding(name, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), box, mesh, content))
         return holdings
 
-    def _deal(self, name: str, holdings: list[list[Holding]]) -> list[tuple[bytes, RankPlan]]:
+    def _plan_for_ranks(self, name: str, holdings: list[list[Holding]]) -> list[tuple[bytes, RankPlan]]:
         index, plans = plan_part(name, holdings, self.shard_bytes)
         return [(b"" if rank else index, plan) for rank, plan in enumerate(plans)]
 
@@ -172,18 +162,11 @@ def _signature(tensors: dict[str, Tensor]) -> object:
     return list(tensors), [tensor.shape for tensor in values], [tensor.dtype for tensor in values], specs, on_cpu
 
 
-def _sample(share: Tensor) -> Tensor:
-    flat = share.detach().reshape(-1)
-    return flat[:: len(flat) // 1024 + 1]
-
-
 def _stale(reports: list[dict[str, dict[int, int] | None]]) -> list[str]:
+    """The groups whose layout no longer fits on some rank, or whose replicas have come to differ."""
     stale = []
     for name in reports[0]:
-        hashes = defaultdict(set)
-        for report in reports:
-            for number, value in (report[name] or {}).items():
-                hashes[number].add(value)
-        if any(report[name] is None for report in reports) or any(len(found) > 1 for found in hashes.values()):
+        hashes = {pair for report in reports for pair in (report[name] or {}).items()}
+        if any(report[name] is None for report in reports) or len(hashes) > len(dict(hashes)):
             stale.append(name)
     return stale

@@ -80,6 +80,12 @@ def content_hash(tensors: Sequence[Tensor]) -> int:
     return hasher.intdigest()
 
 
+def sample(tensor: Tensor, most: int) -> Tensor:
+    """Some evenly spaced elements."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: len(flat) // most + 1]
+
+
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
     """Of this rank's shares."""
     first, second = local(first), local(second)

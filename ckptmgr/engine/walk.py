@@ -1,5 +1,6 @@
 """What `state_dict(keep_vars=True)` and `named_modules` give, from one walk in under half of their time."""
 
+import functools
 from collections import OrderedDict
 from typing import Any
 
@@ -12,14 +13,12 @@ NamedModules = list[tuple[str, nn.Module]]
 class Walker:
     def __init__(self) -> None:
         # For one walk only: a parametrized module has a class of its own, which would keep it alive.
-        self._stock_kinds: dict[type, bool] = {}
+        self._has_stock_methods = functools.cache(_has_stock_methods)
 
     def is_stock(self, kind: type, own: dict[str, Any]) -> bool:
         """Whether the state dict of a module with these attributes is just its parameters and persistent buffers."""
         hooked = own["_state_dict_hooks"] or own["_state_dict_pre_hooks"]
-        if kind not in self._stock_kinds:
-            self._stock_kinds[kind] = _has_stock_methods(kind)
-        return self._stock_kinds[kind] and not (hooked or "state_dict" in own or "_save_to_state_dict" in own)
+        return self._has_stock_methods(kind) and not (hooked or "state_dict" in own or "_save_to_state_dict" in own)
 
     def walk(self, model: nn.Module) -> tuple[dict[str, Any], NamedModules]:
         """Of a model that `is_stock`. A shared module may come under each of its names."""

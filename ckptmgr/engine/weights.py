@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import filterfalse
 from operator import itemgetter
@@ -146,9 +146,7 @@ class Weights:
 
     def plainly(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict that may have other keys than the module's, under plain names."""
-        return (
-            {plain_name(self.model, name): value for name, value in state.items()} if self.is_wrapped else dict(state)
-        )
+        return {plain_name(self.model, key): item for key, item in state.items()} if self.is_wrapped else dict(state)
 
     def wrapped(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """`state` under the names that `load_state_dict` expects."""
@@ -170,16 +168,7 @@ class Weights:
 
     def request(self, stored: Mapping[str, Any], reads: ReadBatch) -> dict[str, Any]:
         """Point `reads` at the live tensors. The result, once read, is a state dict for `finish`."""
-        return {
-            name: reads.into(stored[name], value)
-            if _has_shape(value)
-            and _has_shape(stored[name])
-            and value.shape == stored[name].shape
-            and not value.is_meta
-            else reads.tree(stored[name])
-            for name, value in self.live().items()
-            if name in stored
-        }
+        return {name: _request(stored[name], value, reads) for name, value in self.live().items() if name in stored}
 
     def finish(self, state: Mapping[str, Any]) -> None:
         """Run the module's own loading code, if it has any. Otherwise the values are already in place."""
@@ -202,6 +191,11 @@ class Weights:
         return [name for name, module in modules if type(module) in custom or any(_LOADING_HOOKS(module.__dict__))]
 
 
+def _request(stored: Any, live: Any, reads: ReadBatch) -> Any:
+    in_place = _has_shape(live) and _has_shape(stored) and live.shape == stored.shape and not live.is_meta
+    return reads.into(stored, live) if in_place else reads.tree(stored)
+
+
 def _loads_as_stock(kind: type[nn.Module]) -> bool:
     from_torch = kind._load_from_state_dict.__module__.startswith("torch.nn.modules")
     return from_torch and kind.set_extra_state is nn.Module.set_extra_state
@@ -215,6 +209,5 @@ def _refuse_flattened(model: nn.Module) -> None:
 
 
 def _accepts_keep_vars(model: nn.Module) -> bool:
-    state_dict: Callable[..., Any] = model.state_dict
-    parameters = inspect.signature(state_dict).parameters.values()
+    parameters = inspect.signature(model.state_dict).parameters.values()
     return any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import msgspec
@@ -87,9 +88,7 @@ def write_snapshot(
         jobs.insert(1, partial(hash_json, TENSORS, [msgspec.Raw(part) for part in snapshot.index]))
     with _spoiling(snapshot):
         directory.create()
-        pipeline(
-            lambda job: job(), store, jobs, makers=_HASHERS, users=max(directory.threads, _WRITERS), ahead=len(jobs)
-        )
+        pipeline(call, store, jobs, makers=_HASHERS, users=max(directory.threads, _WRITERS), ahead=len(jobs))
     files = [file for result in results for file in result.files]
     return Written(files, [flaw for result in results for flaw in result.flaws], sum(result.sent for result in results))
 

@@ -19,7 +19,7 @@ from ckptmgr.log import log
 _PLAIN = (bool, int, float, type(None))
 
 
-def is_hooked(trainer: Any, hook: str) -> bool:
+def _is_hooked(trainer: Any, hook: str) -> bool:
     """Whether the module, or any callback but a progress bar or ours, has this hook."""
     others = [item for item in trainer.callbacks if not isinstance(item, ProgressBar | Checkpoint)]
     overrides = any(getattr(type(item), hook) is not getattr(Callback, hook) or hook in vars(item) for item in others)
@@ -30,7 +30,7 @@ class EpochAttributes:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._names: dict[str, set[str]] = {}
-        self._lent: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def _owners(self, loaders: Iterable[Any]) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -42,7 +42,7 @@ class EpochAttributes:
 
     @contextmanager
     def watching(self, loaders: Iterable[Any]) -> Iterator[None]:
-        hooked = is_hooked(self._trainer, "on_train_epoch_start")
+        hooked = _is_hooked(self._trainer, "on_train_epoch_start")
         before = [(key, owner, vars(owner).copy()) for key, owner in self._owners(loaders).items()] if hooked else []
         yield
         for key, owner, old in before:
@@ -65,17 +65,17 @@ class EpochAttributes:
             attributes = vars(owners[key])
             for name, value in saved[key].items():
                 if name in attributes and (type(attributes[name]) not in _PLAIN or attributes[name] != value):
-                    self._lent.append((attributes, name, value, attributes[name]))
+                    self._replaced.append((attributes, name, value, attributes[name]))
                 attributes[name] = value
             self._names[key] = set(saved[key])
 
     @contextmanager
     def taken_back(self) -> Iterator[None]:
-        lent, self._lent = [entry for entry in self._lent if entry[0].get(entry[1]) is entry[2]], []
-        for attributes, name, _, own in lent:
+        replaced, self._replaced = [entry for entry in self._replaced if entry[0].get(entry[1]) is entry[2]], []
+        for attributes, name, _, own in replaced:
             attributes[name] = own
         yield
-        if unset := [name for attributes, name, _, own in lent if attributes.get(name) is own]:
+        if unset := [name for attributes, name, _, own in replaced if attributes.get(name) is own]:
             log.warning(
                 "Not bit for bit, if on_train_epoch_start sets %s only once: it is back at its first value. "
                 "Set it in every epoch, or keep it in on_save_checkpoint.",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ckptmgr.adapters.lightning.private import Internals
-from ckptmgr.engine.tensors import have_same_bits, is_distributed
+from ckptmgr.engine.tensors import have_same_bits, is_distributed, sample
 
 
 @contextmanager
@@ -21,9 +21,8 @@ def holding_scored_weights(module: nn.Module, internals: Internals, hold: Callab
     trained = {name: item for name, item in module.named_parameters() if item.requires_grad}
     largest = max(trained, key=lambda name: trained[name].numel(), default="")
     # A transform that runs before the swap tells nothing, so only the modules around one weight are asked.
-    witnesses = {module.get_submodule(largest[:end]) for end, character in enumerate(largest) if character == "."} | {
-        module
-    }
+    owners = [largest[:end] for end, character in enumerate(largest) if character == "."]
+    witnesses = {module, *map(module.get_submodule, owners)}
     first: list[Tensor] = []
     is_settled = False
 
@@ -31,13 +30,12 @@ def holding_scored_weights(module: nn.Module, internals: Internals, hold: Callab
         nonlocal is_settled
         if torch.compiler.is_compiling() or called not in witnesses:
             return
-        flat = trained[largest].detach().flatten()
-        sample = flat[:: len(flat) // 256 + 1].clone()
+        present = sample(trained[largest], 256).clone()
         if not first:
-            first.append(sample)
+            first.append(present)
             hold()
             is_settled = True
-        is_settled = is_settled and have_same_bits(first[0], sample)  # the step may try two sets of weights
+        is_settled = is_settled and have_same_bits(first[0], present)  # the step may try two sets of weights
 
     def after_first_batch(step: Callable[..., Any], *arguments: Any) -> Any:
         with hook:
