@@ -13,15 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    Sampler,
-    Subset,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data.sampler import Sampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ckptmgr.errors import listed
 from ckptmgr.log import log
@@ -120,10 +113,9 @@ class _Watched:
     def _scale(self) -> list[int]:
         """An order or a list of indices is of use only for as many samples and ranks."""
         sizes = [len(row) for row, _ in self._rows.values() if len(row) >= columns.SHORT]
-        held = [
-            item for item in self.first.values() if isinstance(item, Dataset) and not isinstance(item, IterableDataset)
-        ]
-        return [rank_rng.world_size(), *sizes, *(length(item) or 0 for item in held if type(item) is not Subset)]
+        held = (item for item in self.first.values() if isinstance(item, Dataset) and type(item) is not Subset)
+        lengths = [length(item) or 0 for item in held if not isinstance(item, IterableDataset)]
+        return [rank_rng.world_size(), *sizes, *lengths]
 
     def _store(self, name: str, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -149,9 +141,9 @@ class _Watched:
         if numbers is None and len(value) <= _MAX_NUMBERS:
             with suppress(TypeError, RuntimeError):  # a type that NumPy lacks, a gradient or a device
                 if isinstance(value, ARRAYS) or set(map(type, value)) in ({int}, {float}, set()):
-                    numbers = np.array(value.numpy() if isinstance(value, torch.Tensor) else value)
+                    numbers = _as_array(value)
         elif numbers is not None and isinstance(value, ARRAYS):
-            numbers = np.array(value.cpu().numpy() if isinstance(value, torch.Tensor) else value)
+            numbers = _as_array(value.cpu() if isinstance(value, torch.Tensor) else value)
         is_storable = numbers is not None and not numbers.dtype.hasobject
         return ["numbers", type(value).__name__, in_place, numbers] if is_storable else None
 
@@ -226,7 +218,7 @@ class DataState:
         self._watched: dict[str, _Watched] = {}
         self._by_id: dict[int, _Watched] = {}
         self._loaded: Mapping[str, Any] = {}
-        self._told = False
+        self._has_warned = False
 
     def _watch(self, owner: Any, path: str) -> _Watched | None:
         watched = self._by_id.get(id(owner))
@@ -271,8 +263,8 @@ class DataState:
     def load(self, states: Mapping[str, Any]) -> None:
         self._loaded = states
         self._load(self._watched)
-        if not self._told and (lost := [state for state in states.values() if "lost" in state]):
-            self._told = True
+        if not self._has_warned and (lost := [state for state in states.values() if "lost" in state]):
+            self._has_warned = True
             log.warning(
                 "Not bit for bit, if samples depend on %s of %s: that changes along with %s, which cannot be saved. "
                 "Give the object state_dict and load_state_dict, and save it with the run.",

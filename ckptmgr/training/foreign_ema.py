@@ -23,11 +23,9 @@ def averaged_model(average: object, model: nn.Module) -> nn.Module | None:
     held = (getattr(average, name, None) for name in ("module", "ema"))
     inner = next((item for item in held if isinstance(item, nn.Module)), None)
     updates = hasattr(average, "update") or hasattr(average, "update_parameters")
-    return (
-        inner
-        if inner is not None and updates and Weights(inner).live().keys() == Weights(model).live().keys()
-        else None
-    )
+    if inner is None or not updates:
+        return None
+    return inner if Weights(inner).live().keys() == Weights(model).live().keys() else None
 
 
 class _Passes:
@@ -54,12 +52,11 @@ class _Hook:
         passes.calibrated |= module.training and self._which == "ema"
 
 
-def _entrances(model: nn.Module) -> set[nn.Module]:
+def _entry_points(model: nn.Module) -> set[nn.Module]:
     """Its first layer too, since `forward` or `generate` may be called directly. A hook would slow a transformer's."""
     inner = unwrapped(model)
-    fused = {
-        item for layer in inner.modules() if isinstance(layer, nn.TransformerEncoderLayer) for item in layer.modules()
-    }
+    transformers = (layer for layer in inner.modules() if isinstance(layer, nn.TransformerEncoderLayer))
+    fused = {item for layer in transformers for item in layer.modules()}
     layers = (item for item in inner.modules() if item not in fused and next(item.parameters(False), None) is not None)
     return {model, inner, next(layers, inner)}
 
@@ -78,7 +75,7 @@ class ForeignEMA:
         self._hooks = [
             module.register_forward_pre_hook(_Hook(self._passes, which))
             for which, outer in models.items()
-            for module in _entrances(outer)
+            for module in _entry_points(outer)
         ]
 
     @property

@@ -17,9 +17,8 @@ def capture(model: nn.Module, named_modules: Iterable[tuple[str, nn.Module]]) ->
         if not module.training:
             evaluating.append(name)
         if "_defaults" in module.__dict__ and isinstance(module, metric_type):  # isinstance alone is slow for it
-            metrics[plain_name(model, name)] = {
-                key: getattr(module, key) for key in [*module._defaults, "_update_count"]
-            }
+            keys = [*module._defaults, "_update_count"]
+            metrics[plain_name(model, name)] = {key: getattr(module, key) for key in keys}
     return {"eval": evaluating, "metrics": metrics}
 
 

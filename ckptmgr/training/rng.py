@@ -1,7 +1,7 @@
 """Random state: that of the global generators, and of those that a loader or a dataset holds."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ckptmgr.training import search
 
 GENERATORS = search.GENERATORS
 _EPOCH_COUNTS = ("epoch", "_epoch", "current_epoch")
+_numpy_state: Callable[[], Any] = np.random.get_state
 
 
 class _EpochCount(NamedTuple):
@@ -91,10 +92,6 @@ def unpack(states: Mapping[str, bytes]) -> None:
         random.setstate((version, tuple(words), gauss))
 
 
-def _numpy_state() -> Any:
-    return np.random.get_state()
-
-
 def get_state(generator: Any) -> Any:
     """A storable value that compares with `==`."""
     if isinstance(generator, torch.Generator):
@@ -169,9 +166,8 @@ def fits(generator: Any, state: Any) -> bool:
     """The script may have changed a generator's kind, or its device."""
     if not is_own(generator) or type(present := get_state(generator)) is not type(state):
         return False
-    return len(present) == len(state) and (
-        type(state) is not dict or present["bit_generator"] == state["bit_generator"]
-    )
+    has_same_algorithm = type(state) is not dict or present["bit_generator"] == state.get("bit_generator")
+    return has_same_algorithm and len(present) == len(state)
 
 
 def generators_in(**roots: object) -> dict[str, Any]:

@@ -98,9 +98,8 @@ class Schedules:
             rescheduled = any(_own_keys(changed, i) for i in mine or range(len(stored)))
             rescheduled |= bool(mine) and f"{key_of('optimizer', number)}.class" in changed
             lengthened = "length" in changed and any(map(_has_moved, mine.values()))
-            if not (
-                rescheduled or lengthened or any(name.endswith(("lr", "momentum")) for its in edits for name in its)
-            ):
+            has_other_rate = any(name.endswith(("lr", "momentum")) for names in edits for name in names)
+            if not (rescheduled or lengthened or has_other_rate):
                 continue
             counts = {i: _steps_between(self._initial[i], stored[i]) if i < len(stored) else 0 for i in mine}
             if "lr" in edits[0]:
@@ -113,9 +112,8 @@ class Schedules:
                 state, keys = scheduler.state_dict(), _own_keys(changed, i)
                 edited = {key.removeprefix(key_of("scheduler", i)).split(".")[1] for key in keys}
                 _scale(state, ratios)
-                scheduler.load_state_dict(
-                    state | {k: v for k, v in self._initial[i].items() if k.lstrip("_") in edited}
-                )
+                settings = {key: value for key, value in self._initial[i].items() if key.lstrip("_") in edited}
+                scheduler.load_state_dict(state | settings)
                 if hasattr(scheduler, "step_update"):  # timm's are told the time, and one of these is for its unit
                     scheduler.step(epochs)
                     scheduler.step_update(steps)
@@ -131,9 +129,8 @@ class Schedules:
             for name in _RATES:  # of groups that training has added
                 state |= {name: state[name] + old[name][len(groups) :]} if name in state and name in old else {}
             scheduler.load_state_dict(state)
-        for group, initial, replayed in zip(
-            tracked.optimizer.param_groups, tracked.initial_groups, groups, strict=False
-        ):
+        live = tracked.optimizer.param_groups
+        for group, initial, replayed in zip(live, tracked.initial_groups, groups, strict=False):
             moved = {name for name in initial if name.endswith("lr") or repr(replayed[name]) != repr(initial[name])}
             _update(group, {name: replayed[name] for name in moved})
 
@@ -164,25 +161,22 @@ def _own_keys(changed: Collection[str], number: int) -> list[str]:
     return [key for key in changed if key.startswith(prefix) and not key.removeprefix(prefix)[0].isdigit()]
 
 
-def _steps_between(initial: Any, stored: Any) -> int | None:
-    def position(state: Any) -> int | None:
-        if not isinstance(state, Mapping):
-            return None
-        return (
-            int(state["last_epoch"])
-            if "last_epoch" in state
-            else position(next(iter(state.get("_schedulers", ())), None))
-        )
+def _position(state: Any) -> int | None:
+    if not isinstance(state, Mapping):
+        return None
+    if "last_epoch" in state:
+        return int(state["last_epoch"])
+    return _position(next(iter(state.get("_schedulers", ())), None))
 
-    first, last = position(initial), position(stored)
+
+def _steps_between(initial: Any, stored: Any) -> int | None:
+    first, last = _position(initial), _position(stored)
     return None if first is None or last is None else last - first
 
 
 def _can_be_replayed(scheduler: Any) -> bool:
-    return all(
-        isinstance(member, LRScheduler) and not isinstance(member, ReduceLROnPlateau)
-        for _, member in _family(scheduler)
-    )
+    members = (member for _, member in _family(scheduler))
+    return all(isinstance(member, LRScheduler) and not isinstance(member, ReduceLROnPlateau) for member in members)
 
 
 def _has_moved(scheduler: Any) -> bool:

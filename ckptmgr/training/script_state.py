@@ -15,11 +15,8 @@ class ScriptState:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._loaders: list[Any] = []
         """Those that a trainer has made ahead of its loop, until it starts."""
-        self.generators, self.data_state, self.splits = (
-            Generators({**roots, "loaders": self._loaders}),
-            DataState(),
-            Splits(),
-        )
+        self.generators = Generators({**roots, "loaders": self._loaders})
+        self.data_state, self.splits = DataState(), Splits()
         self._in_loop = self._has_looked_again = False
         self._snapshots = 0
         self._loaded: Mapping[str, Any] = {}

@@ -7,10 +7,10 @@ import sys
 import sysconfig
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,13 +144,9 @@ def _held(value: Any) -> Edges:
         with suppress(AttributeError):
             edges += [] if name.startswith("__") else [(name, object.__getattribute__(value, name), None)]
     attributes = attributes_of(value)
-    skipped = (
-        _OF_EVERY_MODULE
-        if issubclass(kind, nn.Module)
-        else ("state",)
-        if issubclass(kind, torch.optim.Optimizer)
-        else ("_iterator",)
-    )
+    skipped: Collection[str] = ("state",) if issubclass(kind, torch.optim.Optimizer) else ("_iterator",)
+    if issubclass(kind, nn.Module):
+        skipped = _OF_EVERY_MODULE
     return edges + [
         (name, item, attributes)
         for name, item in list(attributes.items())
@@ -182,13 +178,9 @@ def _named_by_code(value: Any) -> Edges:
 
 
 def _unbound(member: Any) -> Any:
-    return (
-        member.fget
-        if type(member) is property
-        else member.__func__
-        if type(member) in (staticmethod, classmethod)
-        else member
-    )
+    if type(member) is property:
+        return member.fget
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
 
 
 @_once_per_class
@@ -228,18 +220,13 @@ def _may_serve_training(value: Any) -> bool:
     return not (file.startswith(_INSTALLED) or is_of_a_framework(kind))
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if _is_the_scripts(frame.f_code):
-            yield frame
-        frame = frame.f_back
-
-
 def variables(kinds: tuple[type, ...] | None = None) -> dict[str, Any]:
     """Those of the script's functions that have called us: the ones of these kinds, or all and the globals in use."""
     result: dict[str, Any] = {}
-    for frame in _frames():
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not _is_the_scripts(frame.f_code):
+            continue
         function = frame.f_code.co_name
         for name, value in list(frame.f_locals.items()):
             if issubclass(type(value), kinds) if kinds else name[:2] != "__" and _may_serve_training(value):

@@ -73,7 +73,7 @@ class Splits:
         self._records: dict[str, _Record] = {}
         """By glance."""
         self._expected: _Stored | None = None
-        self._is_other_ranks = self._has_heard = False
+        self._is_other_ranks = self._has_expected = False
         self._encoded: Any = None
         self.put_back: list[Any] = []
         """The columns that the last survey has overwritten."""
@@ -82,9 +82,9 @@ class Splits:
         self._records, self._encoded = {}, None
 
     def expect(self, state: Mapping[str, Any]) -> None:
-        if state and not self._has_heard:
+        if state and not self._has_expected:
             self._expected = msgspec.msgpack.decode(state["records"].data, type=_Stored)
-            self._is_other_ranks, self._has_heard = bool(state.get("borrowed")), True
+            self._is_other_ranks, self._has_expected = bool(state.get("borrowed")), True
 
     @property
     def is_expecting(self) -> bool:
@@ -105,10 +105,8 @@ class Splits:
         if final:
             self._variables = {mark: (path, len(item.value)) for path, (item, mark) in reversed(self._script.items())}
             owned = [item for path, (item, _) in self._script.items() if not path.startswith("script")]
-            for item in [
-                *used,
-                *(item for item in owned if gives_items(item.owner) and columns.indices(item.value) is not None),
-            ]:
+            subsets = [item for item in owned if gives_items(item.owner) and columns.indices(item.value) is not None]
+            for item in used + subsets:
                 if (mark := columns.glance(item.value)) not in self._records:
                     self._record(item, mark, rows_for_each(len(used)))
             self._expected, self._script, self._encoded = None, {}, None
@@ -137,16 +135,10 @@ class Splits:
             return None
         indices = columns.indices(item.value)
         room = _MAX_KEPT - sum(record.length for record in self._records.values() if record.indices)
-        kept = None if indices is None or len(indices) > room or indices.max() >= 2**32 else indices.astype(np.uint32)
-        record = self._records[mark] = _Record(
-            self._variables[mark][0],
-            item.path,
-            mark,
-            len(item.value),
-            rows,
-            columns.summary(item.value, rows),
-            None if kept is None else kept.tobytes(),
-        )
+        is_left_out = indices is None or len(indices) > room or indices.max() >= 2**32
+        kept = None if is_left_out else indices.astype(np.uint32).tobytes()
+        variable, fields = self._variables[mark][0], columns.summary(item.value, rows)
+        record = self._records[mark] = _Record(variable, item.path, mark, len(item.value), rows, fields, kept)
         self._encoded = None
         return record
 
@@ -179,7 +171,7 @@ class Splits:
         if is_other_data and not self.allow_changes:
             is_other_data = has_workers or not self._restore(changed, stored)
             if is_other_data and not self._is_other_ranks:
-                self._judge(changed, stored)
+                self._refuse_or_warn(changed, stored)
         if is_other_data:
             stored.seeding = self._seeding = self._own_seeding
         else:
@@ -191,29 +183,27 @@ class Splits:
         """What stands in its place now. If its variable has been renamed, what a loader has in the same place."""
         if record.variable in self._script:
             return [self._script[record.variable][0].value]
-        if any(mark == record.glance for _, mark in self._script.values()):
-            return [item.value for item, mark in self._script.values() if mark == record.glance]
+        if copies := self._with_glance(record.glance):
+            return [item.value for item in copies]
         return [item.value for item in used if (item.path, len(item.value)) == (record.place, record.length)]
 
     def _restore_order(self, reordered: list[tuple[_Record, Any]]) -> None:
         lost = [record for record, column in reordered if not self._put_back(record, column)]
-        if names := [
-            record.place for record in lost if record.role == "training" and record.place.startswith("dataset")
-        ]:
+        names = [record.place for record in lost if record.role == "training" and record.place.startswith("dataset")]
+        if names:
             log.warning("Not bit for bit: the training data has its samples in another order (%s).", names[0])
 
-    def _copies(self, column: Any) -> list[Found]:
-        mark = columns.glance(column)
+    def _with_glance(self, mark: str) -> list[Found]:
         return [item for item, its_mark in self._script.values() if its_mark == mark]
 
     def _can_put_back(self, record: _Record, column: Any) -> bool:
         fits = record.indices and len(column) == record.length and columns.indices(column) is not None
-        return bool(fits) and all(columns.is_writable(item.value) for item in self._copies(column))
+        return bool(fits) and all(columns.is_writable(item.value) for item in self._with_glance(columns.glance(column)))
 
     def _put_back(self, record: _Record, column: Any) -> bool:
         if not self._can_put_back(record, column):
             return False
-        for item in self._copies(column):
+        for item in self._with_glance(columns.glance(column)):
             columns.overwrite(item.value, record.old_indices())
             self._script[item.path] = item, record.glance
             self.put_back.append(item.value)
@@ -238,7 +228,7 @@ class Splits:
         )
         return True
 
-    def _judge(self, changed: list[tuple[_Record, Any]], stored: _Stored) -> None:
+    def _refuse_or_warn(self, changed: list[tuple[_Record, Any]], stored: _Stored) -> None:
         resized = [(record, column) for record, column in changed if len(column) != record.length]
         changed = [(record, column) for record, column in changed if record.role]
         if any(record.role for record, _ in resized):

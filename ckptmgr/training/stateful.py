@@ -24,9 +24,8 @@ def load(target: Any, state: Any) -> None:
     if not is_torchdatas or workers == target.num_workers:
         target.load_state_dict(state)
         return
-    known, since = (
-        (snapshot["_snapshot_step"], state["_steps_since_snapshot"]) if snapshot else (state["_num_yielded"], 0)
-    )
+    known = snapshot["_snapshot_step"] if snapshot else state["_num_yielded"]
+    since = state["_steps_since_snapshot"] if snapshot else 0
     if is_map_style(target):
         sampler = {key: (snapshot["_main_snapshot"] if snapshot else state)[key] for key in _OF_THE_SAMPLER}
         target.load_state_dict(_layout(sampler, known, target.num_workers) | {"_iterator_finished": False})

@@ -21,6 +21,7 @@ from ckptmgr.training.worker_signals import outlast_stop_signals
 WorkerStates = list[dict[str, Any]]
 """For each worker, the state of each of its generators. Empty until its first batch."""
 _SAMPLED, _MAX_SENT = 512, 256
+_worker_info: Callable[[], Any] = get_worker_info  # never None in a worker
 
 
 @dataclass
@@ -47,7 +48,7 @@ class InWorker:
             self._init(worker)
         if not self._states:
             return
-        roots, state = {".dataset": _info().dataset, ".collate": self._collate}, self._states[worker]
+        roots, state = {".dataset": _worker_info().dataset, ".collate": self._collate}, self._states[worker]
         generators = rng.generators_in(**roots)
         # Workers that start anew with each pass can also be brought back by loading it again.
         self._generators = generators if self._lasting or len(generators) <= _MAX_SENT else {}
@@ -67,11 +68,7 @@ class InWorker:
             state["counters"] = pickle.dumps(counters)  # to compare, as it holds arrays
             changed |= {"counters": counters} if state["counters"] != self._sent.get("counters") else {}
         self._sent = state
-        return batch, _Note(_info().id, changed, _fingerprint(batch))
-
-
-def _info() -> Any:
-    return get_worker_info()
+        return batch, _Note(_worker_info().id, changed, _fingerprint(batch))
 
 
 def _fingerprint(batch: Any) -> int:
