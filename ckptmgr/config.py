@@ -1,4 +1,4 @@
-"""Options from YAML, a dict or OmegaConf. docs/options.md explains each."""
+"""Options from YAML, a dict or OmegaConf. docs/reference/options.md explains each."""
 
 import json
 import os

@@ -11,12 +11,19 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from ckptmgr.engine.sanitize import is_omitted, is_secret, sanitize
+from ckptmgr.engine.sanitize import is_omitted, sanitize
 from ckptmgr.log import log
 from ckptmgr.redact import SECRET, recorded_command, redact_command, redact_data, redact_text
 from ckptmgr.secrecy import is_secret_name
 
 RANDOM = "q7Xw2LmZ9aKd4RtB8nVc1YhP"
+
+
+def is_secret(name, value):
+    """Whether the value is a secret, or has one in it. `name` may be a path, as in `config.credentials.user`."""
+    for key in reversed(name.split(".")):
+        value = {key: value}
+    return SECRET in repr(sanitize(value))
 
 
 @pytest.mark.parametrize(

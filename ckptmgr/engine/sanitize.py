@@ -42,13 +42,6 @@ def sanitize(value: Any) -> Any:
     return _Cleaner(cleaner.hider.knowing(cleaner.found)).clean(value) if cleaner.found else cleaned
 
 
-def is_secret(name: str, value: Any) -> bool:
-    """Whether the value is a secret, or has one in it. `name` may be a path, as in `config.credentials.user`."""
-    for key in reversed(name.split(".")):
-        value = {key: value}
-    return SECRET in repr(sanitize(value))
-
-
 def secrets_in(value: Any) -> set[str]:
     """The values that their names show to be secrets."""
     (cleaner := _Cleaner(redactor())).clean(value)
