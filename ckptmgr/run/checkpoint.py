@@ -7,20 +7,7 @@ from functools import cached_property
 from queue import Empty, SimpleQueue
 
 from ckptmgr.errors import DamagedError
-from ckptmgr.run.records import (
-    CHUNK,
-    FILES,
-    MANIFEST,
-    MAX_RECORD_BYTES,
-    File,
-    Manifest,
-    Order,
-    digest,
-    hash_chunks,
-    parse,
-    seal,
-    unseal,
-)
+from ckptmgr.run.records import CHUNK, FILES, MANIFEST, File, Manifest, Order, digest, parse, read_sealed, seal
 from ckptmgr.storage import Bytes, Store, aligned_buffer, reporting
 from ckptmgr.threads import parallel_map
 
@@ -66,7 +53,7 @@ class Checkpoint:
     @classmethod
     def open(cls, store: Store) -> Checkpoint:
         """Raises `FileNotFoundError` if the directory has no manifest."""
-        return cls(store, unseal(store.read(MANIFEST, 0, MAX_RECORD_BYTES + 1), Manifest, f"{store}/{MANIFEST}"))
+        return cls(store, read_sealed(store, MANIFEST, Manifest))
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.store)!r}, step={self.step}, epoch={self.epoch}, metrics={self.metrics})"
@@ -132,7 +119,7 @@ class Checkpoint:
                 raise self._missing(file) from None
 
     def check(self, file: File, start: int, stop: int, data: Bytes) -> None:
-        if len(data) != stop - start or hash_chunks(data) != file.hashes[start // CHUNK : -(-stop // CHUNK)]:
+        if not file.matches(data, start, stop):
             raise DamagedError(f"{self.store}/{file.name} does not match its checksum")
 
     def damage(self, *, read: bool = True, progress: Progress | None = None) -> list[str]:

@@ -11,7 +11,7 @@ from ckptmgr.run.deleting import clear_debris, is_reserved
 from ckptmgr.run.history import HISTORY, STARTS
 from ckptmgr.run.listing import Listing
 from ckptmgr.run.marks import CLAIM, NOTICE
-from ckptmgr.run.records import FILES, MANIFEST, MAX_RECORD_BYTES, File, hash_chunks, seal
+from ckptmgr.run.records import FILES, MANIFEST, MAX_RECORD_BYTES, File, seal
 from ckptmgr.run.verifying import is_gone
 from ckptmgr.storage import LocalStore, Store, reporting
 from ckptmgr.storage.local import LOCK, TEMPORARY
@@ -44,7 +44,7 @@ def copy_files(
     def copy(file: File) -> None:
         with scratch.borrow(file.size) as buffer:
             whole = present.get(file.name) == file.size
-            whole = whole and hash_chunks(target.read(file.name, scratch=buffer)) == file.hashes
+            whole = whole and file.matches(target.read(file.name, scratch=buffer), 0, file.size)
             if not whole and (file.name in present or not reuse(file)):
                 data = checkpoint.read(file, scratch=buffer)
                 if file.name in present:
@@ -86,25 +86,24 @@ def copy_checkpoint(checkpoint: Checkpoint, target: Store, progress: Progress | 
 def copy_run(run: Store, target: Store, progress: Progress | None = None) -> CopiedRun:
     """Copy the checkpoints and records of a run, which may be training, to an empty place or over an earlier copy."""
     require_apart(run, target)
-    with reporting(f"copy {run} to {target}"):
+    with reporting(f"copy {run} to {target}"), ExitStack() as lock:
         listing = Listing.read(run)
         _require_same_run(listing, target)
         target.create()
-        with ExitStack() as lock:
-            lock.callback(target.lock())
-            # The last goes first, so that a copy cut short is not taken for a run that got no further.
-            for _ in range(_CHASES):
-                copied, first = CopiedRun(), list(dict.fromkeys(filter(None, (listing.last, listing.best))))
-                if all(_take(item, target, copied, progress) for item in first):
-                    break
-                listing = Listing.read(run)
-            else:
-                raise StorageError(f"{run} is pruned faster than it can be copied. Train it with the option mirror.")
-            for name in (STARTS, HISTORY):
-                _copy_records(run / name, target / name)
-            for item in reversed(listing.checkpoints):
-                if item not in first:
-                    _take(item, target, copied, progress)
+        lock.callback(target.lock())
+        # The last goes first, so that a copy cut short is not taken for a run that got no further.
+        for _ in range(_CHASES):
+            copied, first = CopiedRun(), list(dict.fromkeys(filter(None, (listing.last, listing.best))))
+            if all(_take(item, target, copied, progress) for item in first):
+                break
+            listing = Listing.read(run)
+        else:
+            raise StorageError(f"{run} is pruned faster than it can be copied. Train it with the option mirror.")
+        for name in (STARTS, HISTORY):
+            _copy_records(run / name, target / name)
+        for item in reversed(listing.checkpoints):
+            if item not in first:
+                _take(item, target, copied, progress)
     copied.damage += listing.unreadable.values()
     return copied
 

@@ -8,7 +8,7 @@ import msgspec
 
 from ckptmgr.errors import DamagedError
 from ckptmgr.log import log
-from ckptmgr.run.records import MAX_RECORD_BYTES, Event, Start, seal, unseal
+from ckptmgr.run.records import Event, Start, read_sealed, seal
 from ckptmgr.storage import Store
 from ckptmgr.threads import parallel_map
 
@@ -27,7 +27,7 @@ def read_starts(run: Store, problems: list[str] | None = None) -> Iterator[Start
     store = run / STARTS
     for _, name in sorted(numbered(store, ".json").items(), reverse=True):
         try:
-            yield unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), Start, f"{store}/{name}")
+            yield read_sealed(store, name, Start)
         except DamagedError as error:
             if problems is None:
                 log.warning("%s. The checkpoints do not depend on it.", error)
@@ -40,7 +40,7 @@ def read_history(run: Store) -> list[Event]:
 
     def read_page(name: str) -> list[Event]:
         with suppress(DamagedError):  # pages are not synced, so a power cut may cost the newest
-            return unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), _Page, name).events
+            return read_sealed(store, name, _Page).events
         return []
 
     names = sorted(name for name, size in store.list().items() if size and name.endswith(".json"))

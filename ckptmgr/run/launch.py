@@ -81,10 +81,9 @@ def _marker(launch: Launch) -> Path:
 def _process_name() -> str:
     """Such as `Process-2`. The ranks of a job have none, since they share one run."""
     distributed = sys.modules.get("torch.distributed")
-    is_rank = "LOCAL_RANK" in os.environ or (
-        distributed and distributed.is_available() and distributed.is_initialized()
-    )
-    return multiprocessing.current_process().name if multiprocessing.parent_process() and not is_rank else ""
+    if "LOCAL_RANK" in os.environ or (distributed and distributed.is_available() and distributed.is_initialized()):
+        return ""
+    return multiprocessing.current_process().name if multiprocessing.parent_process() else ""
 
 
 def _user_command() -> tuple[list[str], str]:

@@ -1,6 +1,7 @@
 """What a run directory holds: its checkpoints in order, and which of them count."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from ckptmgr.run.checkpoint import Checkpoint
 from ckptmgr.run.deleting import holds_only_others
 from ckptmgr.run.history import HISTORY, STARTS, ending, read_history, read_starts
 from ckptmgr.run.provenance import find_provenance
-from ckptmgr.run.records import FILES, MANIFEST, TENSORS, Event, Lineage, Order, Reason, Start
+from ckptmgr.run.records import FILES, MANIFEST, TENSORS, Event, Lineage, Manifest, Order, Reason, Start
 from ckptmgr.storage import LocalStore, Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.threads import parallel_map
 
@@ -75,7 +76,8 @@ class Listing:
         names = directories()
         threads = 1 if isinstance(store, LocalStore) else store.threads
         found = dict(zip(names, parallel_map(open_one, names, threads), strict=True))
-        bare = [name for name, item in found.items() if item is None and order_in_name(name)]
+        attempts = {name: item for name, item in found.items() if order_in_name(name)}
+        bare = [name for name, item in attempts.items() if item is None]
         inside = dict(zip(bare, parallel_map(lambda name: (store / name).list(), bare, threads), strict=True))
         opened = [item for item in found.values() if isinstance(item, Checkpoint)]
         # A live writer may have replaced the newest checkpoints while we looked.
@@ -84,9 +86,7 @@ class Listing:
         if bare and not (opened and settle_for_any) and directories() != names:
             return None
         unfinished = [name for name in bare if not holds_only_others(inside[name])]
-        unreadable = {
-            name: str(item) for name, item in found.items() if isinstance(item, DamagedError) and order_in_name(name)
-        }
+        unreadable = {name: str(item) for name, item in attempts.items() if isinstance(item, DamagedError)}
         start = next(read_starts(store), None)
         runs = [item.manifest.run for item in sorted(opened, key=lambda item: item.manifest.created)]
         if start and runs and start.run not in runs:
@@ -105,6 +105,11 @@ class Listing:
     @property
     def current(self) -> list[Checkpoint]:
         return [item for item in self.checkpoints if not item.set_aside]
+
+    @property
+    def newest(self) -> Manifest | None:
+        """Of the newest checkpoint that is not set aside, which knows the run's monitor and its best."""
+        return self.current[-1].manifest if self.current else None
 
     @property
     def is_run(self) -> bool:
@@ -126,11 +131,8 @@ class Listing:
 
     def is_outdated(self) -> bool:
         """Whether a writer has started, or has committed a newer checkpoint, since this was read."""
-        then, now = (
-            (listing.start, [item.order for item in listing.checkpoints[-1:]])
-            for listing in (self, Listing.read(self.store))
-        )
-        return then != now
+        now = Listing.read(self.store)
+        return now.start != self.start or now.checkpoints[-1:] != self.checkpoints[-1:]
 
     @property
     def last(self) -> Checkpoint | None:
@@ -139,7 +141,7 @@ class Listing:
 
     @property
     def best(self) -> Checkpoint | None:
-        best = self.current[-1].manifest.best if self.current else None
+        best = self.newest and self.newest.best
         return next((item for item in self.current if best and item.order == best.order), None)
 
     def select(self, which: str | int) -> Checkpoint:
@@ -181,13 +183,13 @@ class Listing:
 
     def unreadable_after(self, order: Order) -> list[str]:
         """What is wrong with each manifest that is later than `order`, and that no writer has passed over yet."""
-        return [
-            problem
-            for name, problem in self.unreadable.items()
-            if (named := order_in_name(name))
-            and named > order
-            and (not self.start or counts(named, self.start.generation, self.start.lineage))
-        ]
+        pending = self.in_lineage(self.unreadable)
+        return [self.unreadable[name] for name, named in pending.items() if named > order]
+
+    def in_lineage(self, names: Iterable[str]) -> dict[str, Order]:
+        """Those of these directories that the newest writer has not set aside, each with the order in its name."""
+        orders, start = {name: order for name in names if (order := order_in_name(name))}, self.start
+        return {name: at for name, at in orders.items() if not start or counts(at, start.generation, start.lineage)}
 
 
 def is_original(checkpoint: Checkpoint) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from ckptmgr.errors import DamagedError, FormatError
-from ckptmgr.storage import Bytes
+from ckptmgr.storage import Bytes, Store
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -70,6 +70,10 @@ class File(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, name: str, data: Bytes) -> File:
         return cls(name, len(data), hash_chunks(data))
+
+    def matches(self, data: Bytes, start: int, stop: int) -> bool:
+        """Whether these are its bytes, over a range of whole chunks."""
+        return len(data) == stop - start and hash_chunks(data) == self.hashes[start // CHUNK : -(-stop // CHUNK)]
 
 
 class Best(msgspec.Struct, frozen=True):
@@ -196,6 +200,10 @@ def unseal[Record](data: Bytes, kind: type[Record], where: str) -> Record:
     if version > FORMAT:
         raise FormatError(f"{where} {newer}. Upgrade ckptmgr.")
     return parse(envelope.record, kind, where)
+
+
+def read_sealed[Record](store: Store, name: str, kind: type[Record]) -> Record:
+    return unseal(store.read(name, 0, MAX_RECORD_BYTES + 1), kind, f"{store}/{name}")
 
 
 def parse[Record](data: Bytes | msgspec.Raw, kind: type[Record], where: str) -> Record:

@@ -69,8 +69,7 @@ class Timeline:
     def _reach(self) -> dict[int, float]:
         """For each generation of the present line, the step at which the next one took over."""
         began = {start.generation: start.step for start in self.starts}
-        newest = self.listing.current[-1].manifest if self.listing.current else None
-        line = [*newest.lineage, newest.order[0]] if newest else []
+        line = [*newest.lineage, newest.order[0]] if (newest := self.listing.newest) else []
         if start := self.listing.start:
             line += [*start.lineage, start.generation]
         line = sorted(set(line))

@@ -6,7 +6,7 @@ from ckptmgr.errors import DamagedError
 from ckptmgr.run.checkpoint import Checkpoint, Progress
 from ckptmgr.run.history import STARTS, read_starts
 from ckptmgr.run.index import is_sound, read_index, state_file
-from ckptmgr.run.listing import Listing, counts, order_in_name
+from ckptmgr.run.listing import Listing, order_in_name
 from ckptmgr.run.provenance import PROVENANCE, checksum, read_provenance
 from ckptmgr.run.records import MANIFEST, TENSORS
 from ckptmgr.run.timeline import Timeline
@@ -71,16 +71,10 @@ def _lost_manifests(listing: Listing) -> list[str]:
         return []
     committed = {event.order for event in Timeline.read(listing).saves}
     listing = Listing.read(listing.store)  # after the history, so that a save in flight is not among them
-    start, newest = listing.start, listing.current[-1].manifest if listing.current else None
-    return [
-        name
-        for name in listing.unfinished
-        if (order := order_in_name(name))
-        and order in committed
-        and (not start or counts(order, start.generation, start.lineage))
-        and (not newest or order > newest.order or (newest.best and order == newest.best.order))
-        and (listing.store / name).list()
-    ]
+    newest, orders = listing.newest, listing.in_lineage(listing.unfinished)
+    best = newest.best.order if newest and newest.best else None
+    needed = [name for name, order in orders.items() if not newest or order > newest.order or order == best]
+    return [name for name in needed if orders[name] in committed and (listing.store / name).list()]
 
 
 def verify_release(release: Store, read: bool = True) -> Finding:

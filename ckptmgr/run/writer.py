@@ -28,10 +28,8 @@ _POLL = 0.1
 
 def newest_generation(store: Store) -> int:
     """Of any name too, so that a new attempt never lands in a directory that was copied here from another run."""
-    orders = [
-        *filter(None, map(order_in_name, store.list())),
-        *(item.order for item in Listing.read(store).checkpoints),
-    ]
+    orders = [item.order for item in Listing.read(store).checkpoints]
+    orders += filter(None, map(order_in_name, store.list()))
     newest = max([newest_mark(store, NOTICE, CLAIM), *(generation for generation, _ in orders)])
     if newest > _MAX_GENERATION:
         raise DamagedError(f"{store} holds a record of generation {newest}, which no writer has made.")
