@@ -27,19 +27,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (
-    resume.resume,
-    ls.ls,
-    show.show,
-    verify.verify,
-    diff.diff,
-    releasing.publish,
-    releasing.convert,
-    releasing.average,
-    prune.prune,
-    copy.copy,
-    plot.plot,
-):
+_INSPECTING = (ls.ls, show.show, verify.verify, diff.diff)
+_RELEASING = (releasing.publish, releasing.convert, releasing.average)
+for _command in (resume.resume, *_INSPECTING, *_RELEASING, prune.prune, copy.copy, plot.plot):
     app.command(cls=_Command)(_command)
 
 

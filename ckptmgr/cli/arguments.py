@@ -1,50 +1,29 @@
 """Arguments and options that several commands share."""
 
-import re
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from ckptmgr.errors import OptionError
 
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
-SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", hidden=True)]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-AllowPickle = Annotated[
-    bool, typer.Option("--allow-pickle", help="Let a foreign file run the code in it. Only for files that you trust.")
-]
-OnlyWhich = Annotated[
-    str | None, typer.Option("--which", metavar="WHICH", help="Of a run, only this: last, best or a step.")
-]
-Which = Annotated[
-    str, typer.Option("--which", metavar="WHICH", show_default=False, help="Of a run: last, best or a step.")
-]
-Storage = Annotated[
-    str | None,
-    typer.Option(
-        "--storage-options",
-        metavar="JSON",
-        envvar="CKPTMGR_STORAGE_OPTIONS",
-        help="Options for fsspec, such as '{\"anon\": true}'.",
-    ),
-]
+def positional(metavar: str) -> Any:
+    """The help does not list it, since each command's own text explains it."""
+    return typer.Argument(metavar=metavar, hidden=True)
 
 
-def parse_storage(text: str | None) -> dict[str, Any] | None:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any]) if text else None
-    except ValueError as error:  # the text itself may hold a secret
-        raise OptionError(f"Storage options must be a JSON object, such as '{{\"anon\": true}}': {error}.") from None
+def option(usage: str, text: str, **settings: Any) -> Any:
+    """Written as it is typed: its names, and then a word for its value if it takes one, as in `--output -o FILE`."""
+    words = usage.split()
+    metavar = None if words[-1].startswith("-") else words.pop()
+    return typer.Option(*words, metavar=metavar, help=text, **settings)
 
 
-def parse_step(text: str) -> int | None:
-    """Also with the commas that the commands print."""
-    return int(text.replace(",", "")) if re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}(,[0-9]{3}){1,5}", text) else None
+_STORAGE = "Options for fsspec, such as '{\"anon\": true}'."
+_PICKLE = "Let a foreign file run the code in it. Only for files that you trust."
 
-
-def parse_which(text: str) -> str | int:
-    step = parse_step(text)
-    if step is None and text not in ("last", "best", "release"):
-        raise OptionError(f"Choose last, best or a step, not {text!r}.")
-    return text if step is None else step
+RunArgument = Annotated[str, positional("RUN")]
+SourceArgument = Annotated[str, positional("SOURCE")]
+Json = Annotated[bool, option("--json", "Print JSON, for programs.")]
+AllowPickle = Annotated[bool, option("--allow-pickle", _PICKLE)]
+OnlyWhich = Annotated[str | None, option("--which WHICH", "Of a run, only this: last, best or a step.")]
+Which = Annotated[str, option("--which WHICH", "Of a run: last, best or a step.", show_default=False)]
+Storage = Annotated[str | None, option("--storage-options JSON", _STORAGE, envvar="CKPTMGR_STORAGE_OPTIONS")]

@@ -80,7 +80,7 @@ def _draw_metric(panel: Axes, timeline: Timeline, metric: str) -> None:
     if unscored := sorted({item.step for item in listing.current} - {item.step for item in scored}):
         on_axis: Any = {"transform": panel.get_xaxis_transform(), "clip_on": False, "zorder": 4}
         panel.plot(unscored, [0] * len(unscored), "^", color=_BLUE, label="kept, no score", **on_axis)
-    best = listing.current[-1].manifest.best if listing.current else None
+    best = listing.newest and listing.newest.best
     if best and best.step in line:
         label = f"best {format_number(best.value)}" if metric == timeline.monitor else "best"
         panel.plot(best.step, line[best.step], "*", ms=17, color=_GREEN, mec="white", zorder=5, label=label)

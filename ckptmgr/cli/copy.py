@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.arguments import Json, OnlyWhich, SourceArgument, Storage, option, positional
 from ckptmgr.cli.formatting import counted, format_size, short_path
 from ckptmgr.cli.sources import own, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say
@@ -16,22 +16,16 @@ from ckptmgr.run.verifying import releases_in
 from ckptmgr.storage import Store, reporting
 lazy from ckptmgr.release.copying import copy_planned, plan_copy
 
+_DEST_STORAGE = option("--dest-storage-options JSON", "If DEST needs others.", envvar="CKPTMGR_DEST_STORAGE_OPTIONS")
+
 
 def copy(
     source: SourceArgument,
-    destination: Annotated[str, typer.Argument(metavar="DEST", hidden=True)],
+    destination: Annotated[str, positional("DEST")],
     which: OnlyWhich = None,
     as_json: Json = False,
     storage: Storage = None,
-    dest_storage: Annotated[
-        str | None,
-        typer.Option(
-            "--dest-storage-options",
-            metavar="JSON",
-            envvar="CKPTMGR_DEST_STORAGE_OPTIONS",
-            help="If DEST needs others.",
-        ),
-    ] = None,
+    dest_storage: Annotated[str | None, _DEST_STORAGE] = None,
 ) -> None:
     """Copy a source to another place, and check the copy.
 
@@ -56,10 +50,9 @@ def copy(
         others = [(release, target / release.split()[1]) for release in releases_in(origin)]
     else:
         with reporting(f"list {target}"):
-            into = file_size(origin) is not None and (
-                destination.endswith(("/", os.sep)) or target.list() or os.path.isdir(target.url)
-            )
-        target = target / origin.split()[1] if into else target
+            is_file = file_size(origin) is not None
+            if is_file and (destination.endswith(("/", os.sep)) or target.list() or os.path.isdir(target.url)):
+                target /= origin.split()[1]
         others = [(origin, target)]
     for problem in copied.damage:
         complain(f"{problem}. That checkpoint was left out.")

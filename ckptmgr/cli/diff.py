@@ -2,28 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import Annotated, Any
 
-import typer
-
-from ckptmgr.cli.arguments import AllowPickle, Json, Storage, parse_which
+from ckptmgr.cli.arguments import AllowPickle, Json, Storage, option, positional
 from ckptmgr.cli.formatting import counted, describe_source, format_percent, format_value, short_path
-from ckptmgr.cli.sources import store_at, use
-from ckptmgr.cli.terminal import Styled, print_json, progress_bar, say, table
+from ckptmgr.cli.sources import parse_which, store_at, use
+from ckptmgr.cli.terminal import Styled, print_json, progress_bar, say, section, table
 lazy from ckptmgr.interop.comparing import Difference, TensorChange, compare
 lazy from ckptmgr.interop.source import Source
 
 
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", hidden=True)],
-    b: Annotated[str | None, typer.Argument(metavar="[B]", hidden=True)] = None,
-    which_a: Annotated[
-        str | None, typer.Option("--which-a", "-a", metavar="WHICH", help="If A is a run: last, best or a step.")
-    ] = None,
-    which_b: Annotated[str, typer.Option("--which-b", "-b", metavar="WHICH", help="The same for B.")] = "last",
-    live: Annotated[bool, typer.Option("--live", help="Compare the live weights, not the released ones.")] = False,
-    top: Annotated[int, typer.Option(min=0, metavar="N", help="Lines to show of each list of tensors.")] = 10,
+    a: Annotated[str, positional("A")],
+    b: Annotated[str | None, positional("[B]")] = None,
+    which_a: Annotated[str | None, option("--which-a -a WHICH", "If A is a run: last, best or a step.")] = None,
+    which_b: Annotated[str, option("--which-b -b WHICH", "The same for B.")] = "last",
+    live: Annotated[bool, option("--live", "Compare the live weights, not the released ones.")] = False,
+    top: Annotated[int, option("--top N", "Lines to show of each list of tensors.", min=0)] = 10,
     as_json: Json = False,
     allow_pickle: AllowPickle = False,
     storage: Storage = None,
@@ -40,11 +35,9 @@ def diff(
       ckptmgr diff pretrained.pt release/
     """
     stores = store_at(a, storage), store_at(a if b is None else b, storage)
-    whiches = parse_which(which_a or ("best" if b is None else "last")), parse_which(which_b)
-    first, second = (
-        use(store, lambda source: source, allow_pickle, which) for store, which in zip(stores, whiches, strict=True)
-    )
-
+    chosen = parse_which(which_a or ("best" if b is None else "last")), parse_which(which_b)
+    first = use(stores[0], lambda source: source, allow_pickle, chosen[0])
+    second = use(stores[1], lambda source: source, allow_pickle, chosen[1])
     with progress_bar("Comparing") as progress:
         difference = compare(first, second, live=live, progress=progress)
     if as_json:
@@ -58,24 +51,12 @@ def diff(
 
 
 def _print_json(a: Source, b: Source, difference: Difference) -> None:
-    sides = {
-        side: {"path": item.location, "step": item.summary.step, "metrics": item.summary.metrics}
-        for side, item in (("a", a), ("b", b))
-    }
-    moved = [
-        {"name": item.name, "relative": item.relative, "distance": item.distance, "largest": item.largest}
-        for item in difference.moved
-    ]
-    print_json({**sides, **vars(difference), "compared": len(difference.compared), "moved": moved})
+    def side(source: Source) -> dict[str, Any]:
+        return {"path": source.location, "step": source.summary.step, "metrics": source.summary.metrics}
 
-
-def _section(title: str, rows: Sequence[Sequence[Styled]], limit: int | None = None) -> None:
-    if rows:
-        say()
-        say((title, "bold"))
-        table(rows[:limit], indent=2)
-        if limit is not None and len(rows) > limit:
-            say((f"  and {len(rows) - limit:,} more", "dim"))
+    fields = ("name", "relative", "distance", "largest")
+    moved = [{field: getattr(item, field) for field in fields} for item in difference.moved]
+    print_json({"a": side(a), "b": side(b), **vars(difference), "compared": len(difference.compared), "moved": moved})
 
 
 def _print_settings(changes: dict[str, dict[str, Any]]) -> None:
@@ -84,23 +65,23 @@ def _print_settings(changes: dict[str, dict[str, Any]]) -> None:
         return [sign, key, " -> ".join(format_value(value) for value in pair.values())]
 
     # A release has no config, and listing all of the other side's would bury the rest.
-    by_section: dict[str, set[str]] = {}
+    sides: dict[str, set[str]] = {}
     for key, pair in changes.items():
-        by_section.setdefault(key.partition(".")[0], set()).update(pair)
+        sides.setdefault(key.partition(".")[0], set()).update(pair)
     counts = Counter(key.partition(".")[0] for key in changes)
-    folded = {section: sides for section, sides in by_section.items() if len(sides) == 1 and counts[section] > 12}
+    folded = {group: found for group, found in sides.items() if len(found) == 1 and counts[group] > 12}
     rows = [row(key, pair) for key, pair in changes.items() if key.partition(".")[0] not in folded]
-    for section, (side,) in folded.items():
-        rows.append([*row(section, {side: None})[:2], f"{counts[section]:,} keys only in {side.upper()}"])
-    _section("Settings", rows)
+    for group, (side,) in folded.items():
+        rows.append([*row(group, {side: None})[:2], f"{counts[group]:,} keys only in {side.upper()}"])
+    section("Settings", rows)
 
 
 def _print_structure(difference: Difference, top: int) -> None:
-    _section("Tensors only in A", [[("-", "red"), n, str(shape)] for n, shape in difference.removed.items()], top)
-    _section("Tensors only in B", [[("+", "green"), n, str(shape)] for n, shape in difference.added.items()], top)
-    _section("Reshaped", [[("~", "yellow"), n, f"{a} -> {b}"] for n, (a, b) in difference.reshaped.items()], top)
+    section("Tensors only in A", [[("-", "red"), n, str(shape)] for n, shape in difference.removed.items()], top)
+    section("Tensors only in B", [[("+", "green"), n, str(shape)] for n, shape in difference.added.items()], top)
+    section("Reshaped", [[("~", "yellow"), n, f"{a} -> {b}"] for n, (a, b) in difference.reshaped.items()], top)
     casts = Counter(difference.retyped.values())
-    _section("Cast", [[("~", "yellow"), counted(n, "tensor"), f"{a} -> {b}"] for (a, b), n in casts.items()])
+    section("Cast", [[("~", "yellow"), counted(n, "tensor"), f"{a} -> {b}"] for (a, b), n in casts.items()])
 
 
 def _print_movement(difference: Difference, top: int) -> None:

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-import typer
-
-from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage
+from ckptmgr.cli.arguments import AllowPickle, Json, RunArgument, Storage, option
 from ckptmgr.cli.formatting import base_name, counted, format_age, format_number, format_size, sparkline
 from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import Styled, complain, print_json, say, table
@@ -20,7 +18,7 @@ from ckptmgr.threads import parallel_map
 lazy from ckptmgr.interop.source import Source
 
 Row = dict[str, Any]
-Metric = Annotated[str | None, typer.Option("--metric", metavar="NAME", help="In place of the monitored metric.")]
+Metric = Annotated[str | None, option("--metric NAME", "In place of the monitored metric.")]
 _ENDINGS = {
     "finished": "Finished",
     "closed": "Closed",
@@ -132,7 +130,7 @@ def _print_run(timeline: Timeline, rows: list[Row], asked: str | None) -> None:
     if metric and len(line := timeline.scores(metric)[0]) > 1:
         values = list(line.values())
         ends = f"  {format_number(values[0])} to {format_number(values[-1])}"
-        best = listing.current[-1].manifest.best if listing.current and metric == timeline.monitor else None
+        best = listing.newest.best if listing.newest and metric == timeline.monitor else None
         peak = f", best {format_number(best.value)} at step {best.step:,}" if best else ""
         say((metric, "bold"), "  ", (sparkline(values), "cyan"), ends, peak)
     summary = [counted(len(rows), "checkpoint"), format_size(sum(row["size"] for row in rows))]

@@ -3,9 +3,7 @@
 from importlib.util import find_spec
 from typing import Annotated
 
-import typer
-
-from ckptmgr.cli.arguments import RunArgument, Storage
+from ckptmgr.cli.arguments import RunArgument, Storage, option
 from ckptmgr.cli.formatting import base_name, short_path
 from ckptmgr.cli.ls import Metric, chosen_metric
 from ckptmgr.cli.sources import read_run, store_at
@@ -15,15 +13,11 @@ from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import reporting
 lazy from ckptmgr.cli.chart import render
 
+_OUTPUT = option("--output -o FILE", "A .png, .svg or .pdf. By default NAME-history.png, here.")
+
 
 def plot(
-    run: RunArgument,
-    output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf. By default NAME-history.png, here."),
-    ] = None,
-    metric: Metric = None,
-    storage: Storage = None,
+    run: RunArgument, output: Annotated[str | None, _OUTPUT] = None, metric: Metric = None, storage: Storage = None
 ) -> None:
     """Draw the metric and the cost of saving over steps.
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli.arguments import Json, RunArgument, Storage
+from ckptmgr.cli.arguments import Json, RunArgument, Storage, option
 from ckptmgr.cli.formatting import counted, format_size
 from ckptmgr.cli.ls import print_rows, row_of
 from ckptmgr.cli.sources import read_run, store_at
@@ -16,13 +16,13 @@ from ckptmgr.run.pruning import Pruning, recorded_keep
 
 def prune(
     run: RunArgument,
-    keep_last: Annotated[int | None, typer.Option(min=0, metavar="N", help="Keep the newest N.")] = None,
-    keep_best: Annotated[int | None, typer.Option(min=0, metavar="N", help="Keep the best N.")] = None,
+    keep_last: Annotated[int | None, option("--keep-last N", "Keep the newest N.", min=0)] = None,
+    keep_best: Annotated[int | None, option("--keep-best N", "Keep the best N.", min=0)] = None,
     keep_every_steps: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Keep those at multiples of N steps. 0 is off.")
+        int | None, option("--keep-every-steps N", "Keep those at multiples of N steps. 0 is off.", min=0)
     ] = None,
-    set_aside: Annotated[bool, typer.Option("--set-aside", help="Also delete what rollbacks have set aside.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be deleted.")] = False,
+    set_aside: Annotated[bool, option("--set-aside", "Also delete what rollbacks have set aside.")] = False,
+    dry_run: Annotated[bool, option("--dry-run", "Only print what would be deleted.")] = False,
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:

@@ -3,34 +3,22 @@
 import sys
 from typing import Annotated, Any
 
-import typer
-
-from ckptmgr.cli.arguments import AllowPickle, RunArgument, SourceArgument, Storage, Which, parse_storage, parse_which
-from ckptmgr.cli.sources import read_run, require, store_at
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, SourceArgument, Storage, Which, option, positional
+from ckptmgr.cli.sources import parse_storage, parse_which, read_run, require, store_at
 from ckptmgr.cli.terminal import progress_bar, say
 from ckptmgr.errors import OptionError
 lazy from ckptmgr.config import read_metadata
 lazy from ckptmgr.release import averaging, publishing
 lazy from ckptmgr.release.convert import convert as convert_source
 
-Destination = Annotated[str | None, typer.Argument(metavar="[DEST]", hidden=True)]
-DType = Annotated[str | None, typer.Option("--dtype", metavar="DTYPE", help="float16, bfloat16 or float32.")]
-ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file in a directory, such as 2GB.")]
-Files = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--file", metavar="PATH", help="A file, or a directory of them, to go beside the weights. Repeatable."
-    ),
-]
-Metadata = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--metadata",
-        "-m",
-        metavar="KEY=VALUE|FILE",
-        help="Laid over the source's own. FILE is YAML or JSON. Repeatable.",
-    ),
-]
+_FILE = "A file, or a directory of them, to go beside the weights. Repeatable."
+_METADATA = "Laid over the source's own. FILE is YAML or JSON. Repeatable."
+
+Destination = Annotated[str | None, positional("[DEST]")]
+DType = Annotated[str | None, option("--dtype DTYPE", "float16, bfloat16 or float32.")]
+ShardSize = Annotated[str | None, option("--max-shard-size SIZE", "Of each file in a directory, such as 2GB.")]
+Files = Annotated[list[str] | None, option("--file PATH", _FILE)]
+Metadata = Annotated[list[str] | None, option("--metadata -m KEY=VALUE|FILE", _METADATA)]
 
 
 def publish(
@@ -55,20 +43,17 @@ def publish(
       ckptmgr publish runs/llm hub/ --max-shard-size 2GB --file tokenizer/
     """
     origin, chosen = require(store_at(source, storage)), parse_which(which)
-    urls = [store_at(file, storage).url for file in files or ()]
-    options = _options(metadata, storage, dtype=dtype, max_shard_size=max_shard_size, files=urls)
+    options = _options(metadata, storage, files, dtype=dtype, max_shard_size=max_shard_size, which=chosen)
     with progress_bar("Publishing") as progress:
-        place = publishing.publish(
-            origin, destination, which=chosen, progress=progress, allow_pickle=allow_pickle, **options
-        )
+        place = publishing.publish(origin, destination, progress=progress, allow_pickle=allow_pickle, **options)
     _tell_scripts(place)
 
 
 def average(
     run: RunArgument,
     destination: Destination = None,
-    best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Average the K best checkpoints.")] = None,
-    last: Annotated[int | None, typer.Option(min=1, metavar="K", help="Average the K newest checkpoints.")] = None,
+    best: Annotated[int | None, option("--best K", "Average the K best checkpoints.", min=1)] = None,
+    last: Annotated[int | None, option("--last K", "Average the K newest checkpoints.", min=1)] = None,
     dtype: DType = None,
     max_shard_size: ShardSize = None,
     metadata: Metadata = None,
@@ -86,8 +71,7 @@ def average(
     if (best is None) == (last is None):
         raise OptionError("Give either --best K or --last K.")
     origin = read_run(store_at(run, storage)).store
-    urls = [store_at(file, storage).url for file in files or ()]
-    options = _options(metadata, storage, dtype=dtype, max_shard_size=max_shard_size, files=urls)
+    options = _options(metadata, storage, files, dtype=dtype, max_shard_size=max_shard_size)
     with progress_bar("Averaging") as progress:
         place = averaging.average(origin, destination, best=best, last=last, progress=progress, **options)
     _tell_scripts(place)
@@ -95,7 +79,7 @@ def average(
 
 def convert(
     source: SourceArgument,
-    destination: Annotated[str, typer.Argument(metavar="DEST", hidden=True)],
+    destination: Annotated[str, positional("DEST")],
     which: Which = "last",
     metadata: Metadata = None,
     allow_pickle: AllowPickle = False,
@@ -124,6 +108,7 @@ def _tell_scripts(place: str) -> None:
         say(place)
 
 
-def _options(metadata: list[str] | None, storage: str | None, **others: Any) -> dict[str, Any]:
+def _options(metadata: Metadata, storage: Storage, files: Files = None, **others: Any) -> dict[str, Any]:
+    beside = {"files": [store_at(file, storage).url for file in files]} if files else {}
     given = read_metadata(metadata) if metadata else None
-    return {"metadata": given, "storage_options": parse_storage(storage), **others}
+    return {"metadata": given, "storage_options": parse_storage(storage), **beside, **others}

@@ -11,9 +11,9 @@ from typing import Annotated, NoReturn
 import msgspec
 import typer
 
-from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, parse_step
+from ckptmgr.cli.arguments import AllowPickle, RunArgument, Storage, option, positional
 from ckptmgr.cli.formatting import command_line, counted, format_age, format_position, short_path
-from ckptmgr.cli.sources import own, refuse_directory_of_runs, run_around, store_at, use
+from ckptmgr.cli.sources import own, parse_step, refuse_directory_of_runs, run_around, store_at, use
 from ckptmgr.cli.terminal import complain, say
 from ckptmgr.errors import CheckpointError, DamagedError, OptionError, listed
 from ckptmgr.redact import SECRET, VARIABLE, redact_text
@@ -26,16 +26,15 @@ from ckptmgr.run.timeline import Timeline
 from ckptmgr.storage import Store, reporting
 lazy from ckptmgr.interop.source import Source
 
+_FROM = option("--from WHICH", "Roll back to a step, best, or a checkpoint. Deletes nothing.")
+
 
 def resume(
     run: RunArgument,
-    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]", hidden=True)] = None,
-    start: Annotated[
-        str | None,
-        typer.Option("--from", metavar="WHICH", help="Roll back to a step, best, or a checkpoint. Deletes nothing."),
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be run.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Run a command that you did not start yourself.")] = False,
+    command: Annotated[list[str] | None, positional("[-- COMMAND]")] = None,
+    start: Annotated[str | None, _FROM] = None,
+    dry_run: Annotated[bool, option("--dry-run", "Only print what would be run.")] = False,
+    yes: Annotated[bool, option("--yes -y", "Run a command that you did not start yourself.")] = False,
     allow_pickle: AllowPickle = False,
     storage: Storage = None,
 ) -> None:

@@ -5,9 +5,8 @@ from collections import Counter
 from typing import Annotated, Any
 
 import msgspec
-import typer
 
-from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, parse_which
+from ckptmgr.cli.arguments import AllowPickle, Json, SourceArgument, Storage, Which, option
 from ckptmgr.cli.formatting import (
     base_name,
     command_line,
@@ -18,8 +17,8 @@ from ckptmgr.cli.formatting import (
     format_value,
     short_path,
 )
-from ckptmgr.cli.sources import run_around, store_at, use
-from ckptmgr.cli.terminal import Styled, print_json, say, table
+from ckptmgr.cli.sources import parse_which, run_around, store_at, use
+from ckptmgr.cli.terminal import Styled, print_json, say, section, table
 from ckptmgr.errors import listed
 from ckptmgr.run import Checkpoint
 from ckptmgr.run.history import read_starts
@@ -37,7 +36,7 @@ _SCORED = {"ema": " (of the averaged weights)", "scored": " (of weights that the
 def show(
     source: SourceArgument,
     which: Which = "last",
-    tensors: Annotated[bool, typer.Option("--tensors", help="List each tensor's name, shape and dtype.")] = False,
+    tensors: Annotated[bool, option("--tensors", "List each tensor's name, shape and dtype.")] = False,
     as_json: Json = False,
     allow_pickle: AllowPickle = False,
     storage: Storage = None,
@@ -115,26 +114,17 @@ def _print_report(source: Source, report: Report) -> None:
     say((short_path(source.location), "bold"))
     table(([(name, "dim"), fact] for name, fact in _facts(source, report).items() if fact), indent=2)
     say()
-    rows: list[list[Styled]] = [
-        [
-            part,
-            f"{of['tensors']:,}",
-            f"{of['elements']:,}",
-            format_size(of["size"]),
-            ", ".join(of["dtypes"]) or "shared",
-        ]
-        for part, of in report["parts"].items()
-    ]
+    rows: list[list[Styled]] = []
+    for part, of in report["parts"].items():
+        dtypes = ", ".join(of["dtypes"]) or "shared"
+        rows.append([part, f"{of['tensors']:,}", f"{of['elements']:,}", format_size(of["size"]), dtypes])
     table(rows, ["PART", "TENSORS", "ELEMENTS", "SIZE", "DTYPE"], right=(1, 2, 3), indent=2)
-    for section in ("metadata", "hyperparameters", "config"):
-        if section in report:
-            # Class names read better as one line than as one line each.
-            pairs = list(report[section].items() if section == "metadata" else dotted(report[section]))
-            say()
-            say((section.capitalize(), "bold"))
-            table(([(key, "dim"), format_value(value)] for key, value in pairs[:_MOST_SETTINGS]), indent=2)
-            if len(pairs) > _MOST_SETTINGS:
-                say((f"  and {len(pairs) - _MOST_SETTINGS:,} more, which --json has", "dim"))
+    for group in ("metadata", "hyperparameters", "config"):
+        values = report.get(group, {})
+        # Class names read better as one line than as one line each.
+        pairs = values.items() if group == "metadata" else dotted(values)
+        rows = [[(key, "dim"), format_value(value)] for key, value in pairs]
+        section(group.capitalize(), rows, _MOST_SETTINGS, ", which --json has")
     if "tensors" in report:
         say()
         lines = ([of["part"], of["name"], str(of["shape"]), of["dtype"]] for of in report["tensors"])

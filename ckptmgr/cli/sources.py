@@ -1,8 +1,11 @@
 """From an argument to the run, checkpoint or other source that it names. Only opening a source imports torch."""
 
+import re
 from collections.abc import Callable
+from typing import Any
 
-from ckptmgr.cli.arguments import parse_storage, parse_which
+import msgspec
+
 from ckptmgr.errors import NotFoundError, OptionError, listed
 from ckptmgr.run import Checkpoint, Listing
 from ckptmgr.run.history import STARTS
@@ -10,6 +13,25 @@ from ckptmgr.run.listing import file_size, find_own
 from ckptmgr.storage import Store, open_store, reporting
 lazy from ckptmgr.interop.resolve import use_source
 lazy from ckptmgr.interop.source import Source
+
+
+def parse_storage(text: str | None) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any]) if text else None
+    except ValueError as error:  # the text itself may hold a secret
+        raise OptionError(f"Storage options must be a JSON object, such as '{{\"anon\": true}}': {error}.") from None
+
+
+def parse_step(text: str) -> int | None:
+    """Also with the commas that the commands print."""
+    return int(text.replace(",", "")) if re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}(,[0-9]{3}){1,5}", text) else None
+
+
+def parse_which(text: str) -> str | int:
+    step = parse_step(text)
+    if step is None and text not in ("last", "best", "release"):
+        raise OptionError(f"Choose last, best or a step, not {text!r}.")
+    return text if step is None else step
 
 
 def store_at(location: str, storage: str | None) -> Store:

@@ -63,6 +63,16 @@ def table(
     _write(map(line, cells))
 
 
+def section(title: str, rows: Sequence[Sequence[Styled]], limit: int | None = None, where_else: str = "") -> None:
+    """A table under a title, cut short after `limit` rows. With no rows, nothing is printed."""
+    if rows:
+        say()
+        say((title, "bold"))
+        table(rows[:limit], indent=2)
+        if limit is not None and len(rows) > limit:
+            say((f"  and {len(rows) - limit:,} more{where_else}", "dim"))
+
+
 def print_json(value: object) -> None:
     """Strict JSON in ASCII, which escapes every control character. NaN and the infinities become null."""
     loose = json.dumps(value, default=str)

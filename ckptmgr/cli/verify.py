@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ckptmgr.cli.arguments import AllowPickle, Json, OnlyWhich, SourceArgument, Storage
+from ckptmgr.cli.arguments import AllowPickle, Json, OnlyWhich, SourceArgument, Storage, option
 from ckptmgr.cli.formatting import format_size, short_path
 from ckptmgr.cli.sources import own, refuse_directory_of_runs, store_at
 from ckptmgr.cli.terminal import complain, print_json, progress_bar, say, table
@@ -20,7 +20,7 @@ lazy from ckptmgr.interop.verifying import verify_source
 def verify(
     source: SourceArgument,
     which: OnlyWhich = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Of our checkpoints, check sizes and indexes only.")] = False,
+    quick: Annotated[bool, option("--quick", "Of our checkpoints, check sizes and indexes only.")] = False,
     as_json: Json = False,
     allow_pickle: AllowPickle = False,
     storage: Storage = None,
