@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ckptmgr.engine import lazy
-from ckptmgr.engine.lazy import LazyTensor, Stored, materialize, read_boxes
+from ckptmgr.engine.lazy import LazyTensor, ReadRequest, Stored, materialize, read_boxes
 from ckptmgr.engine.reading import Reader
 from ckptmgr.engine.weights import misfits, refuse_misfits
 from ckptmgr.errors import NotFoundError, OptionError, listed
@@ -19,9 +18,9 @@ from ckptmgr.interop.resolve import SourceLike, store_of
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.release.precision import plain_floats, quant_manifest
-from ckptmgr.release.publishing import ancestor, release
+from ckptmgr.release.publishing import release
 from ckptmgr.release.quantized import find_quantized
-from ckptmgr.release.request import DTypeLike, Files, parse_request
+from ckptmgr.release.request import DTypeLike, Files, ReleaseRequest
 from ckptmgr.run import Listing
 from ckptmgr.run.checkpoint import Progress, Scratch
 from ckptmgr.run.keep import ranked
@@ -47,7 +46,7 @@ def average(
     Give either `best=3`, for the three with the best scores, or `last=3`, for the three newest. The run must have
     kept that many. The other arguments are as in `publish`.
     """
-    request = parse_request(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
+    request = ReleaseRequest(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
     count = last if best is None else best
     if (best is None) == (last is None) or type(count) is not int or count < 1:
         raise OptionError("Give either best or last, as the number of checkpoints to average: 1 or more.")
@@ -60,8 +59,7 @@ def average(
     tree.pop("scored", None)
     tree["model"], tree["network"] = _mean_weights(sources, keep_wide=request.dtype is not None), ""
     where = f"The mean of steps {listed([source.summary.step for source in sources])} of {store}"
-    mean = Source(where, "average", tree, checkpoint=lead.checkpoint)
-    return release(mean, request, [ancestor(source) for source in sources])
+    return release(Source(where, "average", tree, checkpoint=lead.checkpoint), request, sources)
 
 
 def _choose(store: Store, count: int, *, by_score: bool) -> list[Source]:
@@ -137,11 +135,11 @@ def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
 class _Mean:
     """The origin of lazy tensors whose keys are the tensors to average."""
 
-    def read(self, requests: Sequence[lazy.ReadRequest]) -> None:
+    def read(self, requests: Sequence[ReadRequest]) -> None:
         for dtype in {_sum_dtype(mean.dtype) for mean, _, _ in requests}:
             self._read([request for request in requests if _sum_dtype(request[0].dtype) == dtype], dtype)
 
-    def _read(self, requests: Sequence[lazy.ReadRequest], dtype: torch.dtype) -> None:
+    def _read(self, requests: Sequence[ReadRequest], dtype: torch.dtype) -> None:
         volumes = [box.volume for _, box, _ in requests]
         term = torch.empty(sum(volumes), dtype=dtype)
         views = [view.view(box.size) for view, (_, box, _) in zip(term.split(volumes), requests, strict=True)]

@@ -69,14 +69,11 @@ class Cast:
             rest = rest[len(data) :]
 
         self.write(names, append)
-        tensors, offset = {}, 0
+        tensors = {}
         for name in names:
-            dtype, shape, size = self.dtypes[name], self.tensors[name].shape, self.nbytes(name)
-            flat = (
-                torch.frombuffer(memory[offset : offset + size], dtype=dtype) if size else torch.empty(0, dtype=dtype)
-            )
-            tensors[name] = flat.view(shape)
-            offset += size
+            dtype, size = self.dtypes[name], self.nbytes(name)
+            flat = torch.frombuffer(memory[:size], dtype=dtype) if size else torch.empty(0, dtype=dtype)
+            tensors[name], memory = flat.view(self.tensors[name].shape), memory[size:]
         return tensors
 
     def spare_overflowing(self) -> None:
@@ -98,15 +95,12 @@ class Cast:
         """The values in their new dtype, which last until the next batch, and the tensors that overflowed."""
         new, old = self._route(batch[0][0])
         offsets = [0, *itertools.accumulate(box.volume for _, box, _ in batch)]
-        before, after = (
-            as_tensor(buffer).view(dtype)[: offsets[-1]]
-            for buffer, dtype in zip(self._buffers, (old, new), strict=True)
-        )
+        before = as_tensor(self._buffers[0]).view(old)[: offsets[-1]]
         read_boxes(
             (self.tensors[name], box, before.as_strided(box.size, row_major(box.size), offset))
             for (name, box, _), offset in zip(batch, offsets, strict=False)
         )
-        after = before if new == old else after.copy_(before)
+        after = before if new == old else as_tensor(self._buffers[1]).view(new)[: len(before)].copy_(before)
         if _surely_finite(after):
             return after, []
         spans = [(name, slice(*span)) for (name, *_), span in zip(batch, itertools.pairwise(offsets), strict=True)]

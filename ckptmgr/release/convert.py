@@ -1,7 +1,6 @@
 """`convert`: a whole training state, from any source into a new run, a LibreYOLO file or a Lightning checkpoint."""
 
 from collections.abc import Mapping
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +20,7 @@ from ckptmgr.run.listing import file_size
 from ckptmgr.run.records import FILES, MANIFEST
 from ckptmgr.run.writer import RunWriter
 from ckptmgr.schema import file_metadata
-from ckptmgr.storage import Location, StorageOptions, Store, Write, open_store, reporting
+from ckptmgr.storage import Location, StorageOptions, Store, open_store, reporting
 from ckptmgr.storage.local import LOCK
 
 _LAYOUTS = {".pt": libreyolo_file, ".pth": libreyolo_file, ".ckpt": lightning_file}
@@ -52,7 +51,8 @@ def convert(
         if layout is None:
             _start_run(opened, target)
         else:
-            place_file(target, partial(_save, layout(opened)))
+            contents = layout(opened)
+            place_file(target, lambda sink: torch.save(contents, SimpleNamespace(write=sink, flush=lambda: None)))
         log.info("Converted %s, at step %d, to %s", opened.location, opened.summary.step, target)
 
     with reporting(f"convert to {target}"):
@@ -93,7 +93,3 @@ def _start_run(source: Source, target: Store) -> None:
             writer.commit(checkpoint.manifest)
     finally:
         writer.unlock()
-
-
-def _save(contents: dict[str, Any], write: Write) -> None:
-    torch.save(contents, SimpleNamespace(write=write, flush=lambda: None))

@@ -34,11 +34,10 @@ def plan_copy(source: Store, target: Store) -> list[FileCopy]:
     return sorted(files, key=lambda file: file.source.split()[1] in (*entries(), ".metadata"))
 
 
-def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> None:
+def copy_planned(files: list[FileCopy], progress: Progress) -> None:
     """Each file is read back, and appears whole or not at all. Nothing is overwritten."""
-    advance, scratch = progress or (lambda _: None), Scratch()
     listings: dict[str, dict[str, int | None]] = {}
-    missing = []
+    missing, scratch = [], Scratch()
     for file in files:
         directory, name = file.target.split()
         with reporting(f"compare {file.source} with {file.target}"):
@@ -47,12 +46,12 @@ def copy_planned(files: list[FileCopy], progress: Progress | None = None) -> Non
             if name not in listings[directory.url]:
                 missing.append(file)
             elif listings[directory.url][name] == file.size and _is_copy(file):
-                advance(2 * file.size)
+                progress(2 * file.size)
             else:
                 raise InUseError(f"{file.target} exists, and differs from {file.source}. Remove it, or copy elsewhere.")
     for file in missing:
         with reporting(f"copy {file.source} to {file.target}"):
-            _copy(file, scratch, advance)
+            _copy(file, scratch, progress)
 
 
 def _walk(source: Store, target: Store, depth: int) -> Iterator[FileCopy]:
@@ -73,11 +72,11 @@ def _is_copy(file: FileCopy) -> bool:
     return checksum(*file.target.split(), file.size) == (file.expected or checksum(*file.source.split(), file.size))
 
 
-def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
+def _copy(file: FileCopy, scratch: Scratch, progress: Progress) -> None:
     def produce(write: Write) -> None:
         def counted(data: Bytes) -> None:
             write(data)
-            advance(len(data))
+            progress(len(data))
 
         read_through(*file.source.split(), file.size, counted, scratch)
 
@@ -86,4 +85,4 @@ def _copy(file: FileCopy, scratch: Scratch, advance: Progress) -> None:
             raise DamagedError(f"{file.source} does not match its checksum, or changed while it was being copied")
 
     place_new_file(file.target, produce, check)
-    advance(file.size)
+    progress(file.size)

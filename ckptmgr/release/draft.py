@@ -1,7 +1,6 @@
 """A release before it has files: what was asked for, its metadata, and its tensors with their dtypes."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,27 +8,14 @@ import torch
 from torch import Tensor
 
 from ckptmgr.engine.lazy import LazyTensor, Stored
+from ckptmgr.engine.tree import view_of
 from ckptmgr.errors import OptionError, listed
 from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.release import precision
 from ckptmgr.release.casting import Cast
-from ckptmgr.release.streaming import Producer
-from ckptmgr.run.checkpoint import Progress
 from ckptmgr.schema import file_metadata, validate_checkpoint_metadata
-from ckptmgr.storage import Store
-
-
-@dataclass(frozen=True)
-class ReleaseRequest:
-    destination: Store | None
-    suffix: str
-    """Of a destination that is one file, and otherwise empty."""
-    dtype: torch.dtype | None
-    max_shard_size: int | None
-    metadata: Mapping[str, Any]
-    files: dict[str, Producer]
-    progress: Progress | None
+lazy from ckptmgr.release.request import ReleaseRequest
 
 
 class Draft:
@@ -80,7 +66,8 @@ def _untie(weights: Mapping[str, Any], omittable: Collection[str] | None) -> tup
     first: dict[object, str] = {}
     aliases = {}
     for name in sorted(tensors, key=lambda name: omittable is not None and name in omittable):
-        kept = first.setdefault(_identity(tensors[name]), name)
+        tensor = tensors[name]
+        kept = first.setdefault(view_of(tensor) if isinstance(tensor, Tensor) else tensor, name)
         if kept != name and (omittable is None or name in omittable):
             aliases[name] = kept
     return {name: tensor for name, tensor in tensors.items() if name not in aliases}, aliases
@@ -91,9 +78,3 @@ def is_plain(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.layout is torch.strided and not value.is_quantized
     return isinstance(value, LazyTensor)
-
-
-def _identity(tensor: Stored) -> object:
-    if isinstance(tensor, LazyTensor) or not tensor.numel():
-        return id(tensor)
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()

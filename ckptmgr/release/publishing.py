@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,12 +16,12 @@ from ckptmgr.interop.source import Source
 from ckptmgr.log import log
 from ckptmgr.release import formats
 from ckptmgr.release.casting import CastOverflowError
-from ckptmgr.release.draft import Draft, ReleaseRequest
+from ckptmgr.release.draft import Draft
 from ckptmgr.release.formats.base import ReleaseFormat
 from ckptmgr.release.placing import place_directory, place_file
 from ckptmgr.release.placing.bundle import Bundle
 from ckptmgr.release.placing.remote import PENDING
-from ckptmgr.release.request import DTypeLike, Files, parse_request
+from ckptmgr.release.request import DTypeLike, Files, ReleaseRequest
 from ckptmgr.release.streaming import Producer, constant
 from ckptmgr.run.checkpoint import Progress
 from ckptmgr.run.history import STARTS
@@ -62,26 +63,24 @@ def publish(
         allow_pickle: Let the source run code as it loads. Only for files that you trust.
         progress: Called with the number of bytes just written.
     """
-    request = parse_request(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
-
-    def action(opened: Source) -> str:
-        return release(opened, request, [ancestor(opened)])
-
+    request = ReleaseRequest(destination, dtype, max_shard_size, metadata, files, storage_options, progress)
+    action = partial(release, request=request)
     return use_source(source, action, which, storage_options=storage_options, allow_pickle=allow_pickle)
 
 
-def ancestor(source: Source) -> Ancestor:
+def _ancestor(source: Source) -> Ancestor:
     summary = source.summary
     metric = {name: value for name, value in summary.metrics.items() if name == summary.monitor}
     return Ancestor(step=summary.step, metric=metric, parent=source.checkpoint.digest if source.checkpoint else None)
 
 
-def release(source: Source, request: ReleaseRequest, ancestors: list[Ancestor]) -> str:
-    """Release the weights of `source`, which are those of one ancestor or the mean of several."""
+def release(source: Source, request: ReleaseRequest, mean_of: Sequence[Source] = ()) -> str:
+    """Release the weights of `source`, which are its own or the mean of those of `mean_of`."""
     draft = Draft(source, request)
     chosen = formats.format_for(draft)
     target, is_file = _target(draft, chosen)
     chosen.prepare(draft)
+    ancestors = [_ancestor(item) for item in mean_of or [source]]
     averaged = ancestors if ancestors[1:] else []
     origin = Ancestor(step=ancestors[0].step, metric={}, parent=None) if averaged else ancestors[0]
 
@@ -105,7 +104,7 @@ def release(source: Source, request: ReleaseRequest, ancestors: list[Ancestor]) 
     if spared := draft.cast.spared:
         kept = listed([f"{name} ({DTYPE_NAMES[draft.cast.dtypes[name]]})" for name in spared], 100)
         log.warning("Not cast, as %s cannot hold their values: %s.", str(request.dtype).removeprefix("torch."), kept)
-    steps = f"{'the mean of steps' if ancestors[1:] else 'step'} {listed([item.step for item in ancestors])}"
+    steps = f"{'the mean of steps' if averaged else 'step'} {listed([item.step for item in ancestors])}"
     scores = "".join(f" ({name} {float(value):g})" for name, value in origin.metric.items())
     log.info("Published %s%s to %s", steps if ancestors[0].step else "the weights", scores, place)
     return place.url

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import NotFoundError, OptionError
-from ckptmgr.release.draft import ReleaseRequest
 from ckptmgr.release.formats import file_suffix
 from ckptmgr.release.streaming import Producer
 from ckptmgr.run.checkpoint import Progress
@@ -26,34 +25,32 @@ _DTYPES = {
 }
 
 
-def parse_request(
-    destination: Location | None,
-    dtype: DTypeLike,
-    max_shard_size: int | str | None,
-    metadata: Mapping[str, Any] | None,
-    files: Files,
-    storage_options: StorageOptions,
-    progress: Progress | None,
-) -> ReleaseRequest:
-    if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
-        raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise OptionError(f"metadata must be a dict, not {type(metadata).__name__}.")
-    target = None if destination is None else open_store(destination, storage_options)
-    request = ReleaseRequest(
-        target,
-        file_suffix(target.url) if target else "",
-        None if dtype is None else _parse_dtype(dtype),
-        None if max_shard_size is None else _parse_size(max_shard_size),
-        metadata or {},
-        _find_files([files] if isinstance(files, str | os.PathLike) else files or (), storage_options),
-        progress,
-    )
-    if target and os.path.splitext(target.url)[1].lower() == ".ckpt":
-        raise OptionError("A .ckpt file is a Lightning checkpoint, which convert writes. Publish to a .pt file.")
-    if request.suffix and (request.files or request.max_shard_size):
-        raise OptionError(f"files and max_shard_size need a directory, and {target} is one file.")
-    return request
+class ReleaseRequest:
+    def __init__(
+        self,
+        destination: Location | None,
+        dtype: DTypeLike,
+        max_shard_size: int | str | None,
+        metadata: Mapping[str, Any] | None,
+        files: Files,
+        storage_options: StorageOptions,
+        progress: Progress | None,
+    ) -> None:
+        if destination is not None and not (isinstance(destination, str | os.PathLike) and os.fspath(destination)):
+            raise OptionError(f"The destination must be a path or URL, not {destination!r}.")
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise OptionError(f"metadata must be a dict, not {type(metadata).__name__}.")
+        self.destination = target = None if destination is None else open_store(destination, storage_options)
+        self.suffix = file_suffix(target.url) if target else ""
+        """Of a destination that is one file, and otherwise empty."""
+        self.dtype = None if dtype is None else _parse_dtype(dtype)
+        self.max_shard_size = None if max_shard_size is None else _parse_size(max_shard_size)
+        self.metadata, self.progress = metadata or {}, progress
+        self.files = _find_files([files] if isinstance(files, str | os.PathLike) else files or (), storage_options)
+        if target and os.path.splitext(target.url)[1].lower() == ".ckpt":
+            raise OptionError("A .ckpt file is a Lightning checkpoint, which convert writes. Publish to a .pt file.")
+        if self.suffix and (self.files or self.max_shard_size):
+            raise OptionError(f"files and max_shard_size need a directory, and {target} is one file.")
 
 
 def _parse_dtype(dtype: object) -> torch.dtype:

@@ -40,9 +40,7 @@ def open_file(store: Store | None, name: str) -> AbstractContextManager[Write]:
 
 def pump(produce: Producer, sink: Write) -> FileDigest:
     """Produce, hash and write at the same time, each on its own thread."""
-    free: SimpleQueue[memoryview] = SimpleQueue()
-    to_hash: SimpleQueue[memoryview] = SimpleQueue()
-    to_write: SimpleQueue[memoryview] = SimpleQueue()
+    free, to_hash, to_write = (SimpleQueue[memoryview]() for _ in range(3))
     memory, end = aligned_buffer(_BLOCKS * _BLOCK), memoryview(b"")
     for start in range(0, len(memory), _BLOCK):
         free.put(memory[start : start + _BLOCK])

@@ -1,5 +1,6 @@
 """A directory release before it has a place, and which of a place's files are ours to replace."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -44,24 +45,15 @@ class Bundle:
     def is_in(self, directory: Store) -> bool:
         """Whether this very release is there already, whole."""
         found = find_provenance(directory)
-        return (
-            found is not None
-            and (found.step, found.parent) == (self.provenance.step, self.provenance.parent)
-            and found.files.keys() == self.files.keys()
-            and found == self.write(None)
-            and is_whole(directory)
-        )
+        if found is None or (found.step, found.parent) != (self.provenance.step, self.provenance.parent):
+            return False
+        return found.files.keys() == self.files.keys() and found == self.write(None) and is_whole(directory)
 
     def beside(self, directory: Store, foreign: set[str]) -> Bundle:
         """This release, less the files that someone has already put there. It fails if theirs are in its way."""
-        sizes = directory.list()
-        same = {
-            name
-            for name in foreign & self.files.keys()
-            if not holds_weights(name)
-            and (size := sizes.get(name)) is not None
-            and checksum(directory, name, size) == write_file(None, name, self.files[name]).checksum
-        }
+        present = _sizes(directory, foreign & self.files.keys())
+        theirs = {name: checksum(directory, name, size) for name, size in present.items() if not holds_weights(name)}
+        same = {name for name in theirs if theirs[name] == write_file(None, name, self.files[name]).checksum}
         if in_the_way := sorted(foreign & {*self.files, *self.rivals, PROVENANCE} - same):
             raise InUseError(
                 f"{directory} holds {listed(in_the_way)}, which an earlier release did not put there, or which "
@@ -76,15 +68,17 @@ def is_whole(directory: Store) -> bool:
 
 def own_files(directory: Store) -> set[str]:
     """What an earlier release put there. A small file that has been edited since then is its editor's."""
-    provenance, sizes = find_provenance(directory), directory.list()
-    if provenance is None:
+    if (provenance := find_provenance(directory)) is None:
         return set()
-    return {PROVENANCE} | {
-        name
-        for name, recorded in provenance.files.items()
-        if (size := sizes.get(name)) is not None
-        and (holds_weights(name) or checksum(directory, name, size) == recorded)
-    }
+    recorded = provenance.files
+    present = _sizes(directory, recorded).items()
+    own = {name for name, size in present if holds_weights(name) or checksum(directory, name, size) == recorded[name]}
+    return own | {PROVENANCE}
+
+
+def _sizes(directory: Store, names: Container[str]) -> dict[str, int]:
+    """Of those of the names that are files there."""
+    return {name: size for name, size in directory.list().items() if name in names and size is not None}
 
 
 def require_replaceable(directory: Store, name: str) -> bool:
