@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckptmgr.engine.lazy import LazyTensor, Stored, pack_boxes, read_boxes
+from ckptmgr.engine.lazy import Stored, pack_boxes, read_boxes
 from ckptmgr.engine.tensors import as_tensor, raw_bytes
 from ckptmgr.interop.inventory import dotted, dtype_name, settings
 from ckptmgr.interop.source import Source
@@ -62,7 +62,7 @@ class Difference:
     removed: dict[str, list[int]]
     reshaped: dict[str, tuple[list[int], list[int]]]
     retyped: dict[str, tuple[str, str]]
-    compared: list[TensorChange] = field(default_factory=list)
+    compared: list[TensorChange]
     """The tensors of one name and shape in both."""
 
     @property
@@ -75,7 +75,7 @@ class Difference:
         return sorted((item for item in self.compared if item.changed), key=rank)
 
 
-def compare(a: Source, b: Source, *, live: bool = False, progress: Progress | None = None) -> Difference:
+def compare(a: Source, b: Source, *, live: bool, progress: Progress) -> Difference:
     """Of the weights that each would release or, with `live`, of those being trained."""
     first, second = (_weights(source, live) for source in (a, b))
     shapes_a, shapes_b = ({name: list(item.shape) for name, item in weights.items()} for weights in (first, second))
@@ -93,7 +93,7 @@ def compare(a: Source, b: Source, *, live: bool = False, progress: Progress | No
 
 def _weights(source: Source, live: bool) -> dict[str, Stored]:
     weights = source.in_network(source.tree["model"]) if live else source.released_weights()
-    return {name: value for name, value in weights.items() if isinstance(value, Tensor | LazyTensor)}
+    return {name: value for name, value in weights.items() if isinstance(value, Stored)}
 
 
 def _changed_settings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -102,7 +102,7 @@ def _changed_settings(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[st
     return {key: pair for key, pair in sides.items() if len(pair) == 1 or repr(pair["a"]) != repr(pair["b"])}
 
 
-def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress | None) -> list[TensorChange]:
+def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress) -> list[TensorChange]:
     changes = {name: TensorChange(name, "int" in dtype_name(pair[0])) for name, pair in pairs.items()}
     buffers = [aligned_buffer(BATCH_BYTES) for _ in range(2)]
     sized = ((name, a.shape, max(a.dtype.itemsize, b.dtype.itemsize)) for name, (a, b) in pairs.items())
@@ -115,8 +115,7 @@ def _measure(pairs: Mapping[str, tuple[Stored, Stored]], progress: Progress | No
         read_boxes(requests)
         for (name, _, _), (_, _, a), (_, _, b) in zip(batch, requests[::2], requests[1::2], strict=True):
             changes[name].add(a.view(-1), b.view(-1))
-        if progress:
-            progress(sum(target.nbytes for _, _, target in requests))
+        progress(sum(target.nbytes for _, _, target in requests))
     return list(changes.values())
 
 

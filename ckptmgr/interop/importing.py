@@ -24,15 +24,14 @@ def stage_source(source: Source, writer: RunWriter) -> list[Checkpoint]:
     except DamagedError as error:
         log.warning("%s.", error)
         holder = None
-    if best and holder is None:
-        log.warning(
-            "The best weights of %s (%s %g) are not available. Publishing needs a better score, or a chosen step.",
-            *(source.location, source.summary.monitor, best.value),
-        )
     if best and holder:
         best = replace(best, step=holder.summary.step, order=order if holder is source else best_order)
     elif best:
         best = replace(best, order=None)
+        log.warning(
+            "The best weights of %s (%s %g) are not available. Publishing needs a better score, or a chosen step.",
+            *(source.location, source.summary.monitor, best.value),
+        )
     # The newest goes first: a kill in between then costs the best, and is not taken for a run that got no further.
     staged = [_stage(source, writer, order, best)]
     if holder is not None and holder is not source:

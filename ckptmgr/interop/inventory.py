@@ -44,7 +44,7 @@ def dotted(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def dtype_name(tensor: Stored) -> str:
+def dtype_name(tensor: Stored | LazyArray) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -84,7 +84,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | deque):
         return [_plain(child) for child in value]
     if isinstance(value, Tensor | LazyTensor | LazyArray):
-        return f"<{str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
+        return f"<{dtype_name(value)} {list(value.shape)}>"
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return str(value) if isinstance(value, PurePath) else repr(value)

@@ -24,9 +24,8 @@ def unpack(roundtrip: Any, source: Source) -> None:
         summary = msgspec.convert(roundtrip["standing"], RunSummary)
         msgspec.convert(roundtrip["tree"], Tree)
     except (msgspec.ValidationError, KeyError, TypeError) as error:
-        raise DamagedError(
-            f"The key {ROUNDTRIP_KEY} of {source.location} is not what convert writes: {error}"
-        ) from error
+        where = f"The key {ROUNDTRIP_KEY} of {source.location}"
+        raise DamagedError(f"{where} is not what convert writes: {error}") from error
     source.tree.update(roundtrip["tree"])
     source.summary = replace(summary, best=summary.best and replace(summary.best, order=None))
     source.open_best = lambda: source if source.holds_best else None

@@ -84,12 +84,6 @@ def set_optimizers(tree: Tree, optimizers: list[dict[str, Any]]) -> None:
         tree["parameter_names"] = names
 
 
-def steps_taken(optimizer: Mapping[str, Any]) -> int:
-    """As far as it counts them: SGD does not."""
-    first = next((state for state in optimizer["state"].values() if isinstance(state, dict) and "step" in state), {})
-    return whole_number(first.get("step")) or 0
-
-
 def finite_number(value: Any) -> float | None:
     """A number, or a tensor that holds one."""
     if getattr(value, "shape", None) in ((), (1,)):

@@ -18,20 +18,14 @@ from ckptmgr.run.checkpoint import Progress
 from ckptmgr.run.provenance import Provenance
 from ckptmgr.schema import validate_checkpoint_metadata, validate_export_metadata
 from ckptmgr.schema.export import SIDECARS
-from ckptmgr.storage import StorageOptions, Store
+from ckptmgr.storage import Store
 
 _BATCH_BYTES = 128 << 20
 
 
-def verify_source(
-    location: SourceLike,
-    *,
-    storage_options: StorageOptions = None,
-    allow_pickle: bool = False,
-    progress: Progress | None = None,
-) -> list[str]:
+def verify_source(location: SourceLike, *, allow_pickle: bool = False, progress: Progress | None = None) -> list[str]:
     """One message for each problem. What cannot be checked at all, such as an unknown format, is an error instead."""
-    store, opener = store_of(location, storage_options), Opener(READERS, allow_pickle)
+    store, opener = store_of(location, None), Opener(READERS, allow_pickle)
     try:
         return list(_problems(store, opener, progress or (lambda _: None)))
     except DamagedError as error:
@@ -71,7 +65,7 @@ def _release_problems(directory: ForeignDirectory, provenance: Provenance, progr
 
 def _sidecar_problems(file: ForeignFile) -> list[str]:
     name = f"{file.name.removesuffix('.json')}.json"
-    if (sidecar := file.beside(name)) is None:
+    if (sidecar := file if name == file.name else ForeignFile.at(file.directory / name)) is None:
         return [f"{file} is missing its sidecar {name}"]
     runtime = next(runtime for suffix, runtime in SIDECARS.items() if name.endswith(suffix))
     return [f"{sidecar}: {error}" for error in validate_export_metadata(sidecar.json(object), runtime)]

@@ -20,10 +20,12 @@ from ckptmgr.schema.fields import (
     Text,
     absent,
     type_errors,
+    verdict,
 )
 from ckptmgr.schema.metadata import file_metadata, plain
+from ckptmgr.schema.names import has_classes
 from ckptmgr.schema.tasks import canonical_task
-from ckptmgr.schema.validation import has_classes, identity_errors, verdict
+from ckptmgr.schema.validation import identity_errors
 
 Runtime = Literal["onnx", "executorch", "mnn"]
 SIDECARS: dict[str, Runtime] = {".pte.json": "executorch", ".mnn.json": "mnn"}
@@ -79,9 +81,7 @@ def validate_export_metadata(metadata: Any, runtime: Runtime | None = None, *, s
         raise CheckpointMetadataError(f"runtime must be 'onnx', 'executorch', 'mnn' or None, not {runtime!r}.")
     if not isinstance(metadata, dict):
         return verdict(["export metadata must be a JSON object"], strict)
-    values = {
-        key: _typed(value) if key in {*_VALUES, "nc", "imgsz", "names"} else value for key, value in metadata.items()
-    }
+    values = metadata | {key: _typed(metadata[key]) for key in (*_VALUES, "nc", "imgsz", "names") if key in metadata}
     for mirror, key in _MIRRORS.items():
         if mirror in values:
             values.setdefault(key, values[mirror])
@@ -126,10 +126,8 @@ def export_metadata(checkpoint: Fields, runtime: Runtime | None = None, **fields
     """What to store with a model exported from `checkpoint`, checked. `fields` add to it, and win."""
     shared = {*_COMMON, "imgsz_h", "imgsz_w", "letterbox_pad", "crop_pct", "interpolation"}
     shared |= {"num_keypoints", "num_keypoints_per_class"}
-    own = file_metadata(
-        {key: value for key, value in checkpoint.items() if key in shared},
-        {key: value for key, value in fields.items() if key in shared},
-    )
+    stored, given = ({key: value for key, value in each.items() if key in shared} for each in (checkpoint, fields))
+    own = file_metadata(stored, given)
     verdict(absent(own, _COMMON), strict=True)
     task = own["task"]
     values = {**own, **{mirror: own[key] for mirror, key in _MIRRORS.items()}}

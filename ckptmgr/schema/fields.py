@@ -114,5 +114,11 @@ def absent(values: Fields, keys: Fields, prefix: str = "") -> list[str]:
     return [f"missing required key: {prefix}{key}" for key in keys if key not in values]
 
 
+def verdict(errors: list[str], strict: bool) -> list[str]:
+    if strict and errors:
+        raise CheckpointMetadataError("; ".join(errors))
+    return errors
+
+
 def is_positive(value: object) -> bool:
     return type(value) is int and value > 0

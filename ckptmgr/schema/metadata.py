@@ -19,9 +19,9 @@ from ckptmgr.schema.fields import (
     Fields,
     is_positive,
 )
-from ckptmgr.schema.names import coco_names, full_names
+from ckptmgr.schema.names import COCO_NAMES, full_names, has_classes
 from ckptmgr.schema.tasks import canonical_task
-from ckptmgr.schema.validation import has_classes, validate_checkpoint_metadata
+from ckptmgr.schema.validation import validate_checkpoint_metadata
 
 _MAX_DEPTH = 32
 _SIZE_KEYS = ("imgsz", "imgsz_h", "imgsz_w")
@@ -51,8 +51,8 @@ def wrap_libreyolo_checkpoint(
     given = {"schema_version": schema_version, "libreyolo_version": libreyolo_version or None}
     fields = {"model_family": model_family, "size": size, "task": task, "nc": nc, "names": names, "imgsz": imgsz}
     values = plain({**given, **fields, **extra_metadata}, tensors=True)
-    if names is None and values["nc"] == len(coco_names()):
-        values["names"] = coco_names()
+    if names is None and values["nc"] == len(COCO_NAMES):
+        values["names"] = COCO_NAMES
     return _completed(values, state_dict)
 
 

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from ckptmgr.errors import listed
+from ckptmgr.schema.fields import MAX_CLASSES, Fields, is_positive
 
 _COCO = (
     "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,parking meter,"
@@ -15,10 +16,11 @@ _COCO = (
     "potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,"
     "refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
 )
+COCO_NAMES = tuple(_COCO.split(","))
 
 
-def coco_names() -> list[str]:
-    return _COCO.split(",")
+def has_classes(values: Fields) -> bool:
+    return is_positive(values.get("nc")) and values["nc"] <= MAX_CLASSES
 
 
 def _entries(names: Any) -> list[tuple[Any, Any]]:

@@ -4,18 +4,8 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from ckptmgr.schema.fields import (
-    BY_TASK,
-    MAX_CLASSES,
-    OPTIONAL,
-    REQUIRED,
-    CheckpointMetadataError,
-    Fields,
-    absent,
-    is_positive,
-    type_errors,
-)
-from ckptmgr.schema.names import name_errors
+from ckptmgr.schema.fields import BY_TASK, OPTIONAL, REQUIRED, Fields, absent, is_positive, type_errors, verdict
+from ckptmgr.schema.names import has_classes, name_errors
 from ckptmgr.schema.quant import quant_errors
 from ckptmgr.schema.tasks import TASKS, canonical_task
 
@@ -25,12 +15,6 @@ _OCR_HEAD = "rec.head.ctc_head.fc.weight"
 def validate_checkpoint_metadata(checkpoint: Any, *, strict: bool = False) -> list[str]:
     """Every way in which `checkpoint` breaks the schema. With `strict`, any is a `CheckpointMetadataError`."""
     return verdict(list(_errors(checkpoint)) if isinstance(checkpoint, dict) else ["checkpoint must be a dict"], strict)
-
-
-def verdict(errors: list[str], strict: bool) -> list[str]:
-    if strict and errors:
-        raise CheckpointMetadataError("; ".join(errors))
-    return errors
 
 
 def _errors(checkpoint: Fields) -> Iterator[str]:
@@ -45,10 +29,6 @@ def _errors(checkpoint: Fields) -> Iterator[str]:
     yield from _conditional_errors(checkpoint)
     if checkpoint.get("quant") is not None:
         yield from quant_errors(checkpoint["quant"], checkpoint.get("model_family"), weights)
-
-
-def has_classes(values: Fields) -> bool:
-    return is_positive(values.get("nc")) and values["nc"] <= MAX_CLASSES
 
 
 def identity_errors(values: Fields) -> Iterator[str]:

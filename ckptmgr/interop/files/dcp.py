@@ -81,11 +81,8 @@ class _Blobs:
     def _copy(self, blob: _Blob, requests: list[ReadRequest]) -> None:
         chunk = self._latest.get(blob)
         chunk = blob.load().value if chunk is None else chunk
-        if (
-            not isinstance(chunk, Tensor)
-            or blob.box is None
-            or (chunk.shape, chunk.dtype) != (blob.box.size, requests[0][0].dtype)
-        ):
+        dtype = requests[0][0].dtype
+        if not (blob.box and isinstance(chunk, Tensor) and (chunk.shape, chunk.dtype) == (blob.box.size, dtype)):
             raise DamagedError(f"{blob.file} does not hold what {METADATA} says")
         for _, box, target in requests:
             common = blob.box.overlap(box)

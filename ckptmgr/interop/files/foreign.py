@@ -40,9 +40,6 @@ class ForeignFile:
     def __str__(self) -> str:
         return str(self.directory / self.name)
 
-    def beside(self, name: str) -> ForeignFile | None:
-        return self if name == self.name else ForeignFile.at(self.directory / name)
-
     def read(self, start: int, stop: int, scratch: memoryview | None = None) -> Bytes:
         """Exactly this range, as far as it lies in the file."""
         stop = min(stop, self.size)

@@ -119,9 +119,8 @@ def _archive(file: ForeignFile, stream: io.BufferedReader) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         file.read(file.size - 1, file.size)  # zipfile reports a failed read as a bad file too
-        raise (
-            file.truncated() if "not a zip file" in str(error) else DamagedError(f"{file} is damaged: {error}")
-        ) from None
+        is_cut = "not a zip file" in str(error)
+        raise file.truncated() if is_cut else DamagedError(f"{file} is damaged: {error}") from None
     names = {name.partition("/")[2] for name in archive.namelist()}
     if "constants.pkl" in names:
         raise FormatError(f"{file} is a TorchScript program, not a checkpoint. Save its state_dict() instead.")

@@ -56,9 +56,8 @@ def _source(directory: ForeignDirectory, entry: ForeignFile, opener: Opener) -> 
     weight_map = entry.json(_Index).weight_map if entry.name.endswith(INDEX) else {}
     names = sorted(set(weight_map.values())) if entry.name.endswith(INDEX) else [entry.name]
     if missing := [name for name in names if name not in files]:
-        raise DamagedError(
-            f"{directory} is missing the shard {listed(missing)}, of {len(names)} that {entry.name} lists"
-        )
+        total = f"of {len(names)} that {entry.name} lists"
+        raise DamagedError(f"{directory} is missing the shard {listed(missing)}, {total}")
     shards = dict(zip(names, parallel_map(open_shard, names, directory.store.threads), strict=True))
     if absent := [name for name, shard in weight_map.items() if name not in shards[shard]]:
         raise DamagedError(f"The shards of {directory} do not hold {listed(absent)}, which {entry.name} lists")

@@ -78,9 +78,8 @@ def _inherit_best(source: Source, saved: Saved, opener: Opener) -> None:
     key, mode, value, best_name = next((record for record in records if record[0] == opener.monitor), records[0])
     summary = source.summary
     named = {counter: int(number) for counter, number in re.findall(r"(epoch|step)=(\d{1,18})", best_name)}
-    best = Best(
-        value, named.get("step", summary.step), named.get("epoch", whole_number(values.get("epoch")) or 0) + 1, None
-    )
+    epoch = named.get("epoch", whole_number(values.get("epoch")) or 0)
+    best = Best(value, named.get("step", summary.step), epoch + 1, None)
     source.summary = replace(summary, monitor=key, mode=mode, scored=True, best=best)
     if named["step"] == summary.step if "step" in named else saved.name == best_name:
         source.summary = replace(source.summary, metrics={key: value})

@@ -16,15 +16,7 @@ from ckptmgr.interop.foreign_run import BEST, LAST
 from ckptmgr.interop.readers.base import Opener, Saved, SourceReader
 from ckptmgr.interop.roundtrip import ROUNDTRIP_KEY, unpack
 from ckptmgr.interop.source import Source, Tree
-from ckptmgr.interop.states import (
-    finite_number,
-    is_optimizer,
-    plain_weights,
-    set_optimizers,
-    steps_taken,
-    weights_in,
-    whole_number,
-)
+from ckptmgr.interop.states import finite_number, is_optimizer, plain_weights, set_optimizers, weights_in, whole_number
 from ckptmgr.options import certain_direction
 from ckptmgr.run.records import Best, Mode, RunSummary
 from ckptmgr.schema import RELEASE_KEYS, TRAINING_KEYS, validate_checkpoint_metadata
@@ -114,19 +106,15 @@ class _Parser:
         self._lost_live = averaged and live is None
         source.tree["model"] = live or stored
         if average or live or (self._lost_live and "optimizer" in values):
-            source.tree["ema"], source.tree["ema_updates"] = (
-                average or stored,
-                whole_number(values.get("ema_updates")) or 0,
-            )
+            source.tree["ema"] = average or stored
+            source.tree["ema_updates"] = whole_number(values.get("ema_updates")) or 0
             source.summary = RunSummary(weights="ema")
 
     def _read_training(self) -> None:
-        source = self.source
-        values, tree = self._values, source.tree
+        source, values, tree = self.source, self._values, self.source.tree
         optimizers = _as_list(values.get("optimizer"))
-        if not all(map(is_optimizer, optimizers)) or not (
-            optimizers or (ROUNDTRIP_KEY in values and "epoch" in values)
-        ):
+        was_converted = ROUNDTRIP_KEY in values and "epoch" in values
+        if not (all(map(is_optimizer, optimizers)) if optimizers else was_converted):
             return
         source.resumable = True
         set_optimizers(tree, optimizers)
@@ -146,7 +134,7 @@ class _Parser:
         if is_imagenet and epoch:  # torch's ImageNet example, which much is copied from, saves the epoch to start with
             epoch -= 1
         if step is None:  # LibreYOLO counts no steps, but it updates its average at each
-            step = tree.get("ema_updates") or steps_taken(tree["optimizer"][0])
+            step = tree.get("ema_updates") or _steps_taken(tree["optimizer"][0])
         source.summary = replace(source.summary, step=step, epoch=-1 if epoch is None else epoch)
         if epoch is None:
             source.remarks.append("It names no epoch, so a resumed run counts epochs from 0 again.")
@@ -196,8 +184,7 @@ class _Parser:
             source.summary = replace(source.summary, metrics={score.key: score.value}, best=replace(best, step=steps))
 
     def _holder(self) -> Source | None:
-        source = self.source
-        best = source.summary.best
+        source, best = self.source, self.source.summary.best
         assert best is not None
         if source.holds_best:
             return source
@@ -212,6 +199,12 @@ class _Parser:
                 other.summary = replace(source.summary, metrics={source.summary.monitor: best.value}, **place)
                 return other
         return None
+
+
+def _steps_taken(optimizer: Mapping[str, Any]) -> int:
+    """As far as it counts them: SGD does not."""
+    first = next((state for state in optimizer["state"].values() if isinstance(state, dict) and "step" in state), {})
+    return whole_number(first.get("step")) or 0
 
 
 def _as_list(value: Any) -> list[Any]:
