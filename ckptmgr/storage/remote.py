@@ -16,7 +16,7 @@ from ckptmgr.storage.store import Bytes, Store, Write
 PRIVATE = {"skip_instance_cache": True, "use_listings_cache": False}
 """A shared instance would answer from listings that it cached for someone else."""
 _BUCKETS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
-_ONE_CONNECTION = {"ftp", "sftp", "ssh"}  # two threads would take each other's replies
+_ONE_AT_A_TIME = {"ftp", "sftp", "ssh", "memory"}  # threads would take each other's replies, or change one dict
 _turns = threading.RLock()
 _PIECE = 1 << 20
 _COPY_SECONDS = 10.0
@@ -69,7 +69,7 @@ class RemoteStore(Store):
         return f"{self.path}/{name}"
 
     def _turn(self) -> AbstractContextManager[object]:
-        return _turns if self.driver.protocol in _ONE_CONNECTION else nullcontext()
+        return _turns if self.driver.protocol in _ONE_AT_A_TIME else nullcontext()
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         with self._turn():
@@ -84,10 +84,6 @@ class RemoteStore(Store):
             entries = self._call("ls", self.path, detail=True)
         except FileNotFoundError, NotADirectoryError:
             return {}
-        except KeyError as error:
-            if not str(error.args[0]).startswith(self.path):
-                raise
-            return self.list()  # memory:// trips over a file that another thread has just removed
         return {
             entry["name"].rstrip("/").rpartition("/")[2]: None if entry["type"] == "directory" else entry["size"]
             for entry in entries

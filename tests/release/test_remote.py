@@ -176,7 +176,6 @@ def test_a_kill_at_any_write_leaves_a_whole_file(s3_url, killed_at):
 
 @pytest.mark.timeout(30)
 def test_a_store_with_one_connection_can_be_both_source_and_destination(monkeypatch):
-    monkeypatch.setattr("ckptmgr.storage.remote._ONE_CONNECTION", {"memory"})  # as FTP and SFTP are
     monkeypatch.setattr(casting, "BATCH_BYTES", 128 << 20)  # so that one read spans shards, and takes threads
     run = make_run(f"memory://{secrets.token_hex(4)}", weights(1, count=3, width=2100))
     assert objects(publish(run)) == contents(publish(run, "here"))
