@@ -77,6 +77,7 @@ def test_kills_at_random_moments(api, tmp_path, start, uninterrupted, kills):
     """Each run is killed again and again until it gets through, with the writer's threads running free."""
     options, chance = {"every_steps": 1, "frozen": True}, random.Random(0)
     expected = uninterrupted(api, **options)
+    options["allow_changes"] = "seed"  # a kill may come when the run has finished, and each start has another
     began = time.monotonic()
     start(lambda: train(api, tmp_path / "timed", **options)).wait()
     longest = time.monotonic() - began
@@ -93,7 +94,7 @@ def test_kills_at_random_moments(api, tmp_path, start, uninterrupted, kills):
             assert_sound(run)
             assert max(steps(run), default=0) >= done
             done, kills = max(steps(run), default=0), kills - bool(code)
-        assert_recovers(api, run, expected, allow_changes="seed", **options)  # it may have finished under another
+        assert_recovers(api, run, expected, **options)
         if not kills:
             break
 
