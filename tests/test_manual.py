@@ -235,6 +235,15 @@ def test_the_plain_loop_example(tmp_path):
     assert 0.85 < accuracy == pytest.approx(Run(tmp_path).best.metrics["val/acc"], abs=0.0001)
 
 
+def test_the_trainer_example_trains_once_and_publishes(tmp_path):
+    python(ROOT / "examples/trainer.py", run := tmp_path / "run")
+    before = Run(run).checkpoints
+    assert (before[-1].step, (run / "release/model.safetensors").exists()) == (40, True)
+    assert Run(run).best.metrics["val_loss"] < 0.001
+    python(ROOT / "examples/trainer.py", run)
+    assert (Run(run).checkpoints, Run(run).ended) == (before, "finished")
+
+
 def test_importing_the_package_and_reading_a_run_load_no_torch(tmp_path):
     code = f"import sys, ckptmgr; ckptmgr.Run({str(tmp_path)!r}).last; ckptmgr.schema; print(*sys.modules)"
     assert not {"torch", "lightning", "numpy"} & set(python("-c", code).split())

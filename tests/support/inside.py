@@ -1,10 +1,13 @@
-"""The only way by which tests reach past the public surface of a `CheckpointManager` or a `LibreCheckpoint`."""
+"""The only way by which tests reach past the public surface of an adapter."""
 
 from ckptmgr import CheckpointManager
+from ckptmgr.core import Adapter
 
 
 def core_of(adapter):
     """A callback has one only during a fit."""
+    if isinstance(adapter, Adapter):  # the example's trainer
+        return adapter.core
     return adapter._core if isinstance(adapter, CheckpointManager) else adapter._fit.core
 
 

@@ -24,6 +24,7 @@ from conformance.scenario import FEATURES, Job
 DRIVERS = {
     "manager": "conformance.drivers.manager",
     "callback": "conformance.drivers.callback",
+    "example": "conformance.drivers.example",
 }
 
 
