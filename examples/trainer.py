@@ -3,7 +3,6 @@
 python examples/trainer.py runs/trainer
 """
 
-import logging
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -61,6 +60,9 @@ class Trainer(Adapter):
         tree["loop"]["trainer"] = self.tracked.position() if self.within_epoch else None
         return tree
 
+    def can_resume(self, loop: dict[str, Any]) -> bool:
+        return "trainer" in loop
+
     def load_state(self, loop: dict[str, Any], at: Counters) -> None:
         self.step, self.epoch, self.position = at.step, at.epoch + 1, loop.get("trainer")
         self.within_epoch = self.position is not None
@@ -78,8 +80,7 @@ class Trainer(Adapter):
             self.tracked = core.track(train)
             if self.within_epoch:
                 self.set_epoch(train)
-                if inexact := self.tracked.resume(self.position):
-                    logging.getLogger("ckptmgr").warning("Not bit for bit: %s.", inexact)
+                self.tracked.resume(self.position)
             core.arrive()
             while self.epoch < epochs:
                 self.train_epoch(train)

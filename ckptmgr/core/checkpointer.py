@@ -27,6 +27,7 @@ from ckptmgr.engine.weights import Weights
 from ckptmgr.errors import StateError
 from ckptmgr.interop.native import open_checkpoint
 from ckptmgr.interop.source import Tree
+from ckptmgr.log import log
 from ckptmgr.options import Options
 from ckptmgr.release import publish
 from ckptmgr.run import Checkpoint
@@ -241,7 +242,9 @@ class Checkpointer:
         `data` is as for `note_data`. Give `idle` if the loop will train nothing, whatever its length.
         """
         if (restore := self._unmoved()) and not self._has_trained:
-            self._context.completion.review(restore.loop, restore.at, data, idle=idle)
+            at, context = restore.at, self._context
+            if context.completion.review(restore.loop, at, data, idle=idle) and not context.ranks.rank:
+                log.info("The run has already finished, after %d epochs and %d steps.", at.epoch + 1, at.step)
 
     def start(self) -> None:
         """Take the run over and record the start. From OPEN that needs an unused run."""

@@ -16,8 +16,8 @@ class Completion:
         self._is_idle: bool | None = None
         """True if this start will train nothing, and False if it may turn out to. None once that has been checked."""
 
-    def review(self, loop: Mapping[str, Any], at: Counters, data: Mapping[str, Any], *, idle: bool) -> None:
-        """For a start that has restored `loop`, and has trained nothing since."""
+    def review(self, loop: Mapping[str, Any], at: Counters, data: Mapping[str, Any], *, idle: bool) -> bool:
+        """For a start that has restored `loop`, and has trained nothing since. Returns whether the run is finished."""
         check, length = self._check, self.length or (None, None)
         self.is_declared = bool(loop.get("finished")) and not check.lengths_changed
         is_done, is_same_loop = idle or self.is_declared or at.reaches(*length), check.stored_limits == length
@@ -30,6 +30,7 @@ class Completion:
                 self.confirm()
         elif not (is_done or self._is_idle):  # a script that has stopped early may leave its loop again at once
             self._is_idle = False if is_same_loop else None
+        return is_done
 
     def confirm(self, *, is_finished: bool = False) -> None:
         """Call once it is certain that this start has trained nothing."""

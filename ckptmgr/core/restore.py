@@ -238,6 +238,8 @@ class Restore:
                 "Not bit for bit: the world size went from %d to %d. The data goes on with a new pass.",
                 *(parent.manifest.world_size, ranks.size),
             )
+        if not self._context.adapter.can_resume(loop) and rank_rng.is_within_a_pass(loop):
+            log.warning("Not bit for bit: another kind of loop saved that checkpoint, so its epoch starts again.")
         if parent.manifest.reason == Reason.WITHIN_A_STEP:
             log.warning("Not bit for bit: that checkpoint was saved in the middle of a step, as a new best.")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from ckptmgr.log import log
@@ -130,8 +131,12 @@ class ResumableLoader:
             position |= {"batches": self.batches - 1, "fingerprints": None}
         return position
 
-    def resume(self, position: LoaderPosition, *, replay: bool = False) -> str | None:
-        """Go to a position, which disturbs the random state. Returns what will differ from an uninterrupted run."""
+    def resume(self, position: LoaderPosition, *, replay: bool = False) -> None:
+        """Go to a position, which disturbs the random state. Logs what will differ from an uninterrupted run."""
+        if (difference := self._resume(position, replay=replay)) and not (dist.is_initialized() and dist.get_rank()):
+            log.warning("Not bit for bit: %s.", difference)
+
+    def _resume(self, position: LoaderPosition, *, replay: bool) -> str | None:
         changes = [
             f"the {key} went from {was} to {self._shape[key]}"
             for key, was in position["shape"].items()

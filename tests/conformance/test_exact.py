@@ -10,8 +10,9 @@ import pytest
 import torch
 from conformance.drivers import DRIVERS, driver, require, sampled
 from conformance.exact import AVERAGE, exact, tell
-from support.data import LOADERS, WORKER_LOADERS, Points
+from support.data import LOADERS, WORKER_LOADERS, Points, shuffled
 from support.exactness import assert_same, check_every_resume, outcome
+from support.faults import at, train
 from torch.utils.data import DataLoader
 
 from ckptmgr import Run
@@ -111,3 +112,23 @@ def test_a_chain_of_new_interpreters_ends_as_the_uninterrupted_run(api, run, tmp
             break
     assert launches >= 2
     assert_same(outcome(run), outcome(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("first", ["the same loop", "manager"])
+def test_a_resume_that_cannot_be_exact_says_so(api, first, run, caplog):
+    other = first if first in DRIVERS else api
+
+    def crash(job):
+        job.settle()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        train(other, run, every_steps=1, on={"forward": at(3, crash)})
+    train(api, run, loader=lambda: shuffled(Points(12), batch_size=2), allow_changes=True)
+    assert ("the batch size went from 4 to 2" if api == other else "another kind of loop") in caplog.text
+
+
+def test_a_finished_run_says_so(api, run, caplog):
+    train(api, run)
+    assert train(api, run) == []
+    assert "already finished, after 3 epochs and 9 steps" in caplog.text

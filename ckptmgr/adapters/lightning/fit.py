@@ -281,12 +281,6 @@ class Fit(ModuleHooks, Adapter):
         """For a run that had finished already. The module and the metrics end up as that run left them."""
         core, parent = self.core, self.core.status.parent
         self._position.restore_metrics()
-        if parent and self._trainer.is_global_zero:
-            log.info(
-                "The run has already finished, after %d epochs and %d steps.",
-                self._last_epoch + 1,
-                self._trainer.global_step,
-            )
         if parent and parent.manifest.weights != "final":  # the process may have died just before that save
             self._save_final_weights()
         self.finish()

@@ -12,7 +12,6 @@ from ckptmgr.adapters.lightning.attributes import EpochAttributes
 from ckptmgr.adapters.lightning.private import Internals
 from ckptmgr.core import Checkpointer, Loaders, ResumableLoader
 from ckptmgr.engine.tree import is_storable
-from ckptmgr.log import log
 
 _SEED = "PL_GLOBAL_SEED"  # the samplers that Lightning puts in take their seed from here
 
@@ -197,9 +196,8 @@ class FitPosition:
         data, batch_is_open = self._saved["data"], self._saved.get("batch_is_open")
         replay = data["is_ahead"] and data["ahead"] is None
         pairs = list(zip(self._resumables, data["cursors"], strict=True))
-        differences = [resumable.resume(position, replay=replay) for resumable, position in pairs]
-        if any(differences) and not self._trainer.global_rank:
-            log.warning("Not bit for bit: %s.", "; ".join(dict.fromkeys(filter(None, differences))))
+        for resumable, position in pairs:
+            resumable.resume(position, replay=replay)
         ahead = [resumable.last for resumable in self._resumables] if replay else data["ahead"] or []
         resumable, position = max(pairs, key=lambda pair: pair[1]["batches"])
         self._internals.wake_loaders()

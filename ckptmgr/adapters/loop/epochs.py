@@ -244,10 +244,7 @@ class Epochs(Adapter):
 
         core.hear_signals(True)
         if (stored := self._stored_loop()) is not None and is_done():
-            step, epochs = self.step, self._last_epoch + 1
-            if not core.status.rank:
-                log.info("The run has already finished, after %d epochs and %d steps.", epochs, step)
-            if "epoch" not in stored and (count == epochs or step == max_steps):
+            if "epoch" not in stored and (count == self._last_epoch + 1 or self.step == max_steps):
                 self._arrive(replayed=self._passed_a_loop)
             else:  # what follows this loop ran before the checkpoint was saved
                 self._passed_a_loop = True
@@ -393,8 +390,8 @@ class Epochs(Adapter):
     def _open(self, loader: Any) -> ResumableLoader:
         resumable, stored = self.core.track(loader), self._stored_loop()
         position = stored["epoch"]["cursor"] if stored else None
-        if position and (difference := resumable.resume(position)) and not self.core.status.rank:
-            log.warning("Not bit for bit: %s.", difference)
+        if position:
+            resumable.resume(position)
         if stored:
             self._arrive(replayed=True)
         return resumable if position else iter(resumable)
