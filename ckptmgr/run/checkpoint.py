@@ -85,6 +85,7 @@ class Checkpoint:
 
     @property
     def order(self) -> Order:
+        """Its writer's generation and attempt, by which checkpoints are sorted."""
         return self.manifest.order
 
     @cached_property
@@ -99,6 +100,7 @@ class Checkpoint:
         return {file.name: file for file in table}
 
     def file(self, name: str) -> File:
+        """The record of one of `files`."""
         if name not in self.files:
             raise DamagedError(f"{self.store}/{FILES} does not list {name}")
         return self.files[name]
@@ -119,6 +121,7 @@ class Checkpoint:
                 raise self._missing(file) from None
 
     def check(self, file: File, start: int, stop: int, data: Bytes) -> None:
+        """Raise `DamagedError` unless `data` is that part of the file."""
         if not file.matches(data, start, stop):
             raise DamagedError(f"{self.store}/{file.name} does not match its checksum")
 
