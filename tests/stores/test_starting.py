@@ -22,6 +22,7 @@ from ckptmgr.run import Checkpoint, Listing, writer
 from ckptmgr.run.marks import CLAIM, Mark
 from ckptmgr.run.verifying import verify_run
 from ckptmgr.storage import open_store
+from ckptmgr.training.signals import StopSignals
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -300,7 +301,7 @@ def test_a_manifest_that_lands_after_a_takeover_is_not_reported_as_safe(run, mon
         (open_store(run) / "step-00000002-1.2").create()
 
     before(monkeypatch, kind, "put", take_over, when=lambda _, name, *__: name == "manifest.json")
-    monkeypatch.setattr(checkpointer.StopSignals, "listen", lambda _: None)  # the takeover is on the writer's thread
+    monkeypatch.setattr(StopSignals, "listen", lambda _: None)  # the takeover is on the writer's thread
     with pytest.raises(InUseError, match="newer writer"), live.manager:
         live.save()
     with starter.manager:
