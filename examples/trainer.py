@@ -35,7 +35,7 @@ class Trainer(Adapter):
 
     def __post_init__(self) -> None:
         self.step = self.epoch = self.seen = 0  # the steps, epochs and batches that have ended
-        self.within_epoch, self.position = False, None
+        self.within_epoch, self.position, self.tracked = False, None, None
 
     @abstractmethod
     def loss(self, batch: Any) -> torch.Tensor: ...
@@ -66,6 +66,11 @@ class Trainer(Adapter):
     def load_state(self, loop: dict[str, Any], at: Counters) -> None:
         self.step, self.epoch, self.position = at.step, at.epoch + 1, loop.get("trainer")
         self.within_epoch = self.position is not None
+
+    def on_close(self) -> None:
+        if self.tracked is not None:  # left to the garbage collector, each worker would take five seconds to end
+            self.tracked.release()
+            self.tracked = None
 
     def fit(self, run: str, train: Iterable, val: Iterable, epochs: int, publish: bool = True, **options: Any) -> None:
         """Train until the run has had `epochs` epochs. The `options` are ckptmgr's."""
@@ -111,16 +116,12 @@ class Trainer(Adapter):
             self.on_epoch_start()
             iter(tracked)
             self.within_epoch = True
-        try:
-            for batch in islice(tracked.remaining(), max(self.max_batches - tracked.batches, 0)):
-                is_last = tracked.batches in (tracked.total, self.max_batches)
-                steps = is_last or tracked.batches % self.accumulate == 0
-                self.core.note_loss(self.train_batch(batch, steps))
-                if steps:
-                    self.core.step_end(last_of_epoch=is_last)
-        except BaseException:
-            tracked.release()
-            raise
+        for batch in islice(tracked.remaining(), max(self.max_batches - tracked.batches, 0)):
+            is_last = tracked.batches in (tracked.total, self.max_batches)
+            steps = is_last or tracked.batches % self.accumulate == 0
+            self.core.note_loss(self.train_batch(batch, steps))
+            if steps:
+                self.core.step_end(last_of_epoch=is_last)
         tracked.finish()
 
     def train_batch(self, batch: Any, steps: bool) -> torch.Tensor:
