@@ -224,7 +224,10 @@ def train(run, rollbacks, *, make_loader=shuffled, accumulate=1, leave="continue
     forward = wrap(model) if wrap else model
     optimizer = torch.optim.AdamW(model[1:].parameters(), 0.01)
     scheduler, ema, mean = lr_scheduler.ExponentialLR(optimizer, 0.7), EMA(model, 0.9, tau=3), MeanMetric()
-    loader, val_loader = make_loader(), make_loader()
+    loader = make_loader()
+    # The lasting workers of a StatefulDataLoader that is only validated on are out of the manager's sight.
+    is_unseen = hasattr(loader, "state_dict") and loader.persistent_workers
+    val_loader = shuffled() if is_unseen else make_loader()
     objects = {"model": forward, "optimizer": optimizer, "scheduler": scheduler, "ema": ema, "extra": {"mean": mean}}
 
     def roll_back(*place):
