@@ -14,7 +14,7 @@ test: .venv/.test
 	$(PYTEST) -m "not sweep"
 
 sweep: .venv/.test
-	$(PYTEST) --dist worksteal -m sweep $(ARGS)
+	$(PYTEST) --dist worksteal --timeout 1200 -m sweep $(ARGS)
 
 # Hydra holds the tests' omegaconf at 2.3, so the newest lies in a folder of its own.
 omegaconf: .venv/.test
