@@ -11,7 +11,6 @@ from ckptmgr.run.records import Reason
 class SavePolicy:
     def __init__(self, options: Options, at: Counters) -> None:
         self._options = options
-        self._periods = [every for every in (options.every_steps, options.keep_every_steps) if every]
         self._counted_step = at.step
         self.note_save(at)
 
@@ -29,8 +28,8 @@ class SavePolicy:
     def count_steps(self, step: int) -> bool:
         """Several optimizers may take a step each in one batch, so a multiple can be passed without being met."""
         before, self._counted_step = self._counted_step, step
-        for every in self._periods:
-            if step // every > before // every:
+        for every in (self._options.every_steps, self._options.keep_every_steps):
+            if every and step // every > before // every:
                 self.pending = Reason.STEP
                 return True
         return False
